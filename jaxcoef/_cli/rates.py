@@ -1,0 +1,112 @@
+"""Measure the expected error over lam and T, and the exponent at which it falls."""
+
+import argparse
+import hashlib
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from .._solvers.dense import Dense
+from .._solvers.krylov import Krylov
+from .._solvers.low_rank import LowRank
+from .._studies import devices
+from .._studies.sweep import sweep
+from . import demo, options, report
+
+_SOLVERS = {"auto": None, "dense": Dense, "krylov": Krylov, "lowrank": LowRank}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--problem", default="demo", help="demo (default), its arm iid or drift, or file.py:name")
+    add("--sizes", type=options.sizes, nargs="+", help="such as 100,1000 or 2^7:2^20, doubling")
+    add("--lams", type=options.numbers, nargs="+", help="such as 1e-3,1e-2 or 1e-6:1e-1:32")
+    add("--replicates", type=int, default=32, help="default: 32")
+    add("--seed", type=options.seed, default=0, help="default: 0")
+    add("--dtype", choices=["float64", "float32"], default="float64")
+    add("--device", choices=["cpu", "gpu"], help="default: a GPU if JAX finds one")
+    add("--solver", choices=list(_SOLVERS), default="auto")
+    add("--tol", type=float, help="approximate a rough kernel in one dimension to this tolerance")
+    add("--max-hours", type=float, help="allow a Krylov run of up to this estimated time")
+    add("--rtol", type=float, help="stop once every relative standard error is this small")
+    add("--max-seconds", type=float, help="stop after about this long")
+    add("--out", help="write OUT.png and OUT.npz (default: the first free of rates, rates-2, ...)")
+    add("--force", action="store_true", help="overwrite OUT.png and OUT.npz")
+    add("--checkpoint", type=Path, help="keep progress here, for good (default: until the end)")
+    cluster = parser.add_argument_group("several hosts").add_argument
+    cluster("--coordinator", metavar="HOST:PORT", help="the address of process 0")
+    cluster("--processes", type=int, help="how many there are")
+    cluster("--process-id", type=int, help="this one, from 0")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    started = time.monotonic()
+    options.join(arguments.device, arguments.coordinator, arguments.processes, arguments.process_id)
+    speaks = jax.process_index() == 0
+    stem = _stem(arguments.out, arguments.force)
+    with jax.enable_x64(arguments.dtype == "float64"):
+        is_demo = arguments.problem in demo.NAMES
+        problem = demo.problems(arguments.problem) if is_demo else options.load_problems(arguments.problem)
+        key = jax.random.key(arguments.seed)
+    # A user's problem may need a quadratic solver.
+    sizes = sum(arguments.sizes or [[2**k for k in range(7, 21 if is_demo else 12)]], [])
+    lams = sum(arguments.lams, []) if arguments.lams else demo.LAMS if is_demo else demo.GRID
+    checkpoint = arguments.checkpoint or _own_checkpoint(arguments, stem)
+    if speaks:
+        print(f"Device: {devices.describe()}, {arguments.dtype}", flush=True)
+    study = sweep(
+        key,
+        problem,
+        sizes,
+        lams,
+        arguments.replicates,
+        checkpoint=checkpoint,
+        solver=_solver(arguments),
+        dtype=arguments.dtype,
+        rtol=arguments.rtol,
+        max_seconds=arguments.max_seconds,
+    )
+    if speaks:
+        stem = _stem(arguments.out, arguments.force)
+        study.save(f"{stem}.npz")
+        if not arguments.checkpoint:
+            checkpoint.unlink()
+        predictions = demo.predictions(study)
+        print(f"\n{study!r}\n\n{report.exponents(study, predictions)}")
+        report.draw(study, predictions, Path(f"{stem}.png"))
+        print(f"\nWrote {stem}.png and {stem}.npz in {time.monotonic() - started:.0f} s")
+    return 0
+
+
+def _solver(arguments: argparse.Namespace) -> Any:
+    if arguments.tol is not None and arguments.solver in ("auto", "lowrank"):
+        return LowRank(tol=arguments.tol)
+    if arguments.max_hours is not None and arguments.solver in ("auto", "krylov"):
+        return Krylov(max_hours=arguments.max_hours)
+    if arguments.tol is not None or arguments.max_hours is not None:
+        raise ValueError("--tol is for --solver lowrank, and --max-hours for --solver krylov")
+    return (kind := _SOLVERS[arguments.solver]) and kind()
+
+
+def _stem(out: str | None, force: bool) -> Path:
+    def taken(stem: Path) -> list[str]:
+        return [name for name in (f"{stem}.png", f"{stem}.npz") if Path(name).exists()]
+
+    if out is None and not force:
+        return next(stem for stem in report.free_stems("rates") if not taken(stem))
+    stem = Path((out or "rates").removesuffix(".npz").removesuffix(".png")).expanduser()
+    if stem.is_dir() or not stem.parent.is_dir():
+        raise ValueError(f"--out must name a file in an existing folder, got {out!r}")
+    if taken(stem) and not force:
+        raise FileExistsError(f"{taken(stem)[0]} exists; pass --force to overwrite it")
+    return stem
+
+
+def _own_checkpoint(arguments: argparse.Namespace, stem: Path) -> Path:
+    """Named after the flags that define the study, so the same command finds it and no other does."""
+    names = "problem", "sizes", "lams", "seed", "dtype", "solver", "tol", "max_hours"
+    flags = json.dumps([getattr(arguments, name) for name in names])
+    return stem.parent / f"rates-{hashlib.sha256(flags.encode()).hexdigest()[:8]}.checkpoint"

@@ -1,0 +1,69 @@
+"""What the commands print and draw of a study."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .._studies.export import aligned
+from .._studies.result import Comparison, Sweep
+from .._studies.storage import atomically
+
+# By arm and then by schedule: what theory says of the curve.
+Predictions = dict[str, dict[str, Any]]
+
+
+def arms_of(study: Sweep | Comparison) -> dict[str, Sweep]:
+    return dict(study) if isinstance(study, Comparison) else {"": study}
+
+
+def free_stems(stem: str) -> Iterator[Path]:
+    yield Path(stem)
+    for number in range(2, 10**6):
+        yield Path(f"{stem}-{number}")
+
+
+def exponents(study: Sweep | Comparison, predictions: Predictions) -> str:
+    """Measured exponents, over all sizes and over the larger half, beside the predicted ones."""
+    sizes = sorted(study.sizes.tolist())
+    if len(sizes) < 2:
+        return "An exponent needs two sizes or more."
+    windows = {"all T": (None, None)}
+    if len(sizes) >= 6:
+        # A fit through a drift's transient overstates the rate.
+        windows[f"T >= {sizes[len(sizes) // 2]}"] = sizes[len(sizes) // 2], None
+    rows = [["problem", "lam", "predicted", *windows]]
+    for arm, part in arms_of(study).items():
+        for name in dict.fromkeys(part.names):
+            predicted = predictions.get(arm, {}).get(name)
+            measured = [_rate(part, name, window) for window in windows.values()]
+            rows.append([arm, name or "best on grid", predicted.label if predicted else "-", *measured])
+    body = aligned(rows if isinstance(study, Comparison) else [row[1:] for row in rows], left=2)
+    return f"Exponent e in error ~ T^-e, with 95% intervals\n{body}"
+
+
+def _rate(study: Sweep, name: str, window: tuple) -> str:
+    try:
+        return str(study.rate(name, window=window))
+    except ValueError:
+        return "-"
+
+
+def draw(study: Sweep | Comparison, predictions: Predictions, path: Path) -> None:
+    """One column for each problem: the error against T, and against lam if there is a grid."""
+    from matplotlib.figure import Figure
+
+    arms = arms_of(study)
+    names = next(iter(arms.values())).names
+    rows = 2 if len(set(names)) < len(names) else 1
+    figure = Figure(figsize=(6 * len(arms), 4.2 * rows), layout="constrained")
+    axes = figure.subplots(rows, len(arms), squeeze=False, sharey="row")
+    for (arm, part), column in zip(arms.items(), axes.T, strict=True):
+        known = predictions.get(arm, {})
+        part.plot(column[0], slopes={name: p.exponent for name, p in known.items()})
+        column[0].set_title(arm, parse_math=False)
+        if rows == 2:
+            part.plot(column[1], "lams")
+    figure.savefig(image := io.BytesIO(), format=path.suffix[1:], dpi=130)
+    with atomically(path) as file:
+        file.write(image.getvalue())

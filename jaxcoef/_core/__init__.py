@@ -1,0 +1,1 @@
+"""What every layer shares: input checks, numerical guards and users' functions."""

@@ -1,0 +1,170 @@
+"""Users' input, turned into arrays or refused by name.
+
+Concrete values stay in NumPy until a compiled call takes them, so that a check costs no device
+work and nothing is rounded early. A traced value has only its shape checked.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .numerics import poison
+
+# A Python float, a NumPy array or a JAX array: a parameter as its user gave it.
+Number = Any
+
+# Rounding may move a point by this fraction of the points' spread.
+_CAST_TOLERANCE = 1e-5
+
+
+class Domain(NamedTuple):
+    """The values that a parameter may take."""
+
+    description: str
+    contains: Callable[[Any], Any]
+
+
+FINITE = Domain("finite", lambda v: abs(v) < np.inf)
+POSITIVE = Domain("positive and finite", lambda v: (v > 0) & (v < np.inf))
+NON_NEGATIVE = Domain("non-negative and finite", lambda v: (v >= 0) & (v < np.inf))
+UNIT = Domain("in [0, 1]", lambda v: (v >= 0) & (v <= 1))
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def default_dtype() -> np.dtype:
+    return np.dtype(jnp.result_type(float))
+
+
+def real_array(name: str, value: Any) -> Any:
+    """Convert anything array-like to a floating array, keeping all its digits."""
+    if not isinstance(value, jax.Array):
+        try:
+            if np.ma.isMaskedArray(value):
+                value = value.astype(float).filled(np.nan)
+            value = np.asarray(value)
+            if value.dtype == object:
+                value = value.astype(float)
+        except jax.errors.TracerArrayConversionError:
+            value = jnp.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if jnp.issubdtype(value.dtype, jnp.floating):
+        return value
+    if value.dtype.kind not in "biu":
+        raise TypeError(f"{name} must hold real numbers, got dtype {value.dtype}")
+    return value.astype(float)
+
+
+def require(name: str, value: Any, domain: Domain) -> None:
+    """Raise if a concrete value has an entry outside the domain."""
+    if is_traced(value):
+        return
+    value = np.asarray(value)
+    inside = domain.contains(value)
+    if not inside.all():
+        index = [int(i) for i in np.argwhere(~inside)[0]]
+        place = f" at index {index}" if index else ""
+        raise ValueError(f"{name} must be {domain.description}, got {value[*index]}{place}")
+
+
+def parameter(name: str, value: Any, domain: Domain = FINITE, *, max_ndim: int = 0) -> Number:
+    """Check a parameter of a kernel or a law. A traced value outside the domain becomes NaN."""
+    value = real_array(name, value)
+    if value.ndim > max_ndim or value.size == 0:
+        wanted = ["a number", "a number or one per dimension", "a matrix"][max_ndim]
+        raise ValueError(f"{name} must be {wanted}, got shape {value.shape}")
+    if is_traced(value):
+        return poison(value, domain.contains(value))
+    require(name, value, domain)
+    return float(value) if value.ndim == 0 else value
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """Check a static whole number. `1e6` is accepted, since that is how people type it."""
+    if is_traced(value):
+        raise TypeError(f"{name} fixes a shape, so it must be a concrete integer, not traced")
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        value = int(value)
+    try:
+        value = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return value
+
+
+def size_up_to(capacity: int, size: Any, limit_name: str) -> Any:
+    """Check a sample size that may be traced."""
+    if is_traced(size):
+        if jnp.ndim(size) != 0 or not jnp.issubdtype(size.dtype, jnp.integer):
+            raise TypeError(f"size must be one integer, got {jax.typeof(size)}")
+        return size
+    size = count("size", size)
+    if size > capacity:
+        raise ValueError(f"size must be at most {limit_name} ({capacity}), got {size}")
+    return size
+
+
+def regularization(name: str, value: Any) -> Any:
+    value = real_array(name, value)
+    if value.size == 0:
+        raise ValueError(f"{name} is empty; it needs at least one value")
+    require(name, value, POSITIVE)
+    return value
+
+
+def points(name: str, value: Any) -> Any:
+    """Convert to shape `(n, d)`."""
+    value = real_array(name, value)
+    if value.ndim not in (1, 2) or value.size == 0:
+        raise ValueError(
+            f"{name} must be non-empty, of shape (n,) or (n, d), got shape {value.shape}"
+        )
+    return value.reshape(len(value), -1)
+
+
+def require_resolved(name: str, x: Any, dtype: np.dtype) -> None:
+    """Raise if concrete points are not finite, or if rounding them would lose their layout."""
+    require(name, x, FINITE)
+    if is_traced(x) or x.dtype.itemsize <= dtype.itemsize:
+        return
+    x = np.asarray(x)
+    spread = np.ptp(x, axis=0)
+    moved = np.abs(cast(x, dtype) - x).max(axis=0)
+    lost = (spread > 0) & (moved > _CAST_TOLERANCE * spread)
+    if lost.any():
+        raise ValueError(
+            f"casting {name} from {x.dtype} to {dtype} would move points by {moved[lost][0]:.3g}, "
+            f"and their spread is {spread[lost][0]:.3g}; subtract their mean or use float64 "
+            "(jax.config.update('jax_enable_x64', True))"
+        )
+
+
+def working_dtype(*arrays: Any) -> np.dtype:
+    """The dtype that JAX gives these arrays together, and at least float32."""
+    return np.dtype(jnp.result_type(np.float32, *(array.dtype for array in arrays)))
+
+
+def cast(value: Any, dtype: np.dtype) -> Any:
+    if isinstance(value, jax.Array):
+        return value if value.dtype == dtype and not value.weak_type else value.astype(dtype)
+    # An overflow gives inf, which the solvers report.
+    with np.errstate(over="ignore"):
+        return np.asarray(value, dtype)
+
+
+def random_key(key: Any) -> jax.Array:
+    if jax.dtypes.issubdtype(getattr(key, "dtype", float), jax.dtypes.prng_key):
+        if key.shape == ():
+            return key
+    elif getattr(key, "dtype", None) == np.uint32 and key.shape == (2,):
+        return jax.random.wrap_key_data(key)
+    raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), got {key!r}")

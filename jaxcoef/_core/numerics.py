@@ -1,0 +1,70 @@
+"""Numerical guards."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+# Beyond this length a library reduction beats a written-out sum.
+SHORT = 16
+
+
+def matmul(a: Any, b: Any) -> Array:
+    """A product that a GPU may not round to TF32."""
+    return jnp.matmul(a, b, precision=_precision(a, b))
+
+
+def einsum(subscripts: str, *operands: Any) -> Array:
+    """Likewise. On a CPU it is far faster than a product with an explicit transpose."""
+    return jnp.einsum(subscripts, *operands, precision=_precision(*operands))
+
+
+def _precision(*operands: Any) -> str:
+    # The setting means nothing for float64, yet "highest" costs jax 0.12 its fast CPU products.
+    return "default" if jnp.result_type(*operands) == jnp.float64 else "highest"
+
+
+def poison(value: Array, ok: Any) -> Array:
+    """NaN in the value and its derivatives wherever `ok` is false. `ok` spans the leading axes.
+
+    A plain `where` would give a failed item the plausible derivative 0.
+    """
+    factor = jnp.where(ok, 1, jnp.nan).astype(value.dtype)
+    return value * factor.reshape(factor.shape + (1,) * (value.ndim - factor.ndim))
+
+
+def nonzero(value: Array) -> Array:
+    """A safe divisor: 1 in place of 0."""
+    return jnp.where(value == 0, 1, value)
+
+
+def safe_sqrt(value: Array) -> Array:
+    """A square root whose derivative at 0 is 0."""
+    return jnp.where(value == 0, 0, jnp.sqrt(nonzero(value)))
+
+
+def norm(value: Array, axis: int = -1) -> Array:
+    """The Euclidean norm, without underflow or a NaN derivative at 0."""
+    scale = nonzero(lax.stop_gradient(jnp.abs(value).max(axis, keepdims=True)))
+    return scale.squeeze(axis) * safe_sqrt(jnp.square(value * (1 / scale)).sum(axis))
+
+
+def short_sum(vector: Array) -> Array:
+    """Sum a point's coordinates. Written out, XLA fuses the sum into the Gram matrix's loop."""
+    if not 0 < len(vector) <= SHORT:
+        return vector.sum()
+    return sum((vector[i] for i in range(1, len(vector))), vector[0])
+
+
+def sin_pi(z: Array) -> Array:
+    """sin(pi z), exact to rounding.
+
+    On a CPU, XLA calls the scalar C library for sines, at twenty times the cost of this series.
+    """
+    whole = jnp.round(z)
+    angle = jnp.pi * (z - whole)
+    series = jnp.zeros_like(angle)
+    for k in reversed(range(11)):
+        series = series * angle**2 + (-1) ** k / math.factorial(2 * k + 1)
+    return jnp.where(2 * jnp.floor(whole / 2) == whole, angle, -angle) * series

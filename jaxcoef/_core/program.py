@@ -1,0 +1,146 @@
+"""A user's function, traced into a program that is compared by what it computes.
+
+JAX caches a function by identity. That recompiles for every new closure, and misses a change in a
+global that the function reads. A `Program` holds the operations alone and takes the numbers as
+arguments, so equal code compiles once and never sees a stale value.
+"""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, primitives
+from jax.extend.linear_util import WrappedFun
+
+from .numerics import SHORT, short_sum
+
+
+class Program:
+    """Call as `program(numbers, *arguments)`, with the numbers that `trace` returned."""
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self._jaxpr = jaxpr
+        self._structure = _structure(jaxpr, _is_lifted)
+        self._hash = hash(self._structure)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._structure == other._structure
+
+    def digest(self) -> str:
+        """A hash of the operations that is the same in every process."""
+        text = re.sub(r" at 0x[0-9a-f]+| at [^']*:\d+", "", repr(self._structure))
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def __call__(self, numbers: tuple[Sequence, Sequence], *arguments: Array) -> Array:
+        constants, literals = numbers
+        typed = []
+        for argument, variable in zip(arguments, self._jaxpr.invars, strict=True):
+            aval: Any = variable.aval
+            if argument.shape != aval.shape:
+                raise ValueError(f"expected a point of shape {aval.shape}, got {argument.shape}")
+            typed.append(argument if argument.dtype == aval.dtype else argument.astype(aval.dtype))
+        return _run(self._jaxpr, constants, typed, iter(literals))[0]
+
+
+def trace(function: Callable[..., Array], *arguments: Any) -> tuple[Program, tuple]:
+    """Split a function of arguments with these shapes into its program and its numbers."""
+    # The new lambda defeats JAX's cache of traces.
+    with jax.default_matmul_precision("highest"):
+        closed = jax.make_jaxpr(lambda *arguments: function(*arguments))(*arguments)
+    literals = [
+        np.array(atom.val, atom.aval.dtype)
+        for equation in closed.jaxpr.eqns
+        for position, atom in enumerate(equation.invars)
+        if _is_lifted(equation, position)
+    ]
+    constants = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]
+    return Program(closed.jaxpr), (constants, literals)
+
+
+def _is_lifted(equation: Any, position: int) -> bool:
+    atom = equation.invars[position]
+    # XLA turns a power of 0.5 or 2.0 into a square root or a product only if it sees the value.
+    is_exponent = equation.primitive is primitives.pow_p and position == 1
+    return (
+        isinstance(atom, Literal)
+        and jnp.issubdtype(atom.aval.dtype, jnp.floating)
+        and not is_exponent
+    )
+
+
+def _structure(jaxpr: Jaxpr, is_lifted: Callable[[Any, int], bool]) -> Hashable:
+    serial = itertools.count()
+    names: dict[Any, int] = {}
+
+    def define(variables: Sequence) -> tuple:
+        names.update(zip(variables, serial, strict=False))
+        return tuple(variable.aval for variable in variables)
+
+    def use(atom: Any) -> Hashable:
+        return _fingerprint(np.asarray(atom.val)) if isinstance(atom, Literal) else names[atom]
+
+    inputs = define([*jaxpr.constvars, *jaxpr.invars])
+    equations = tuple(
+        (
+            equation.primitive,
+            _fingerprint(tuple(equation.params.items())),
+            tuple(a.aval if is_lifted(equation, i) else use(a) for i, a in enumerate(equation.invars)),
+            define(equation.outvars),
+        )
+        for equation in jaxpr.eqns
+    )
+    return inputs, equations, tuple(map(use, jaxpr.outvars))
+
+
+def _fingerprint(value: Any) -> Hashable:
+    if isinstance(value, ClosedJaxpr):
+        return _fingerprint(tuple(value.consts)), _structure(value.jaxpr, lambda *_: False)
+    if isinstance(value, Jaxpr):
+        return _structure(value, lambda *_: False)
+    if isinstance(value, tuple):
+        return tuple(map(_fingerprint, value))
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.shape, value.dtype, np.asarray(value).tobytes()
+    # A custom derivative rule is wrapped anew at each trace; its source location is stable.
+    return value.debug_info.func_src_info if isinstance(value, WrappedFun) else value
+
+
+def _run(
+    jaxpr: Jaxpr, constants: Sequence, arguments: Sequence, literals: Iterator | None = None
+) -> list[Array]:
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        inputs = [
+            next(literals) if literals and _is_lifted(equation, position) else read(atom)
+            for position, atom in enumerate(equation.invars)
+        ]
+        values.update(zip(equation.outvars, _apply(equation, inputs), strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _apply(equation: Any, inputs: list) -> list[Array]:
+    """Run one operation, writing out sums over a point's coordinates as built-in kernels do."""
+    primitive = equation.primitive
+    if primitive is primitives.jit_p:
+        inner = equation.params["jaxpr"]
+        return _run(inner.jaxpr, inner.consts, inputs)
+    if primitive in (primitives.reduce_sum_p, primitives.dot_general_p):
+        output = equation.outvars[0].aval
+        if output.shape == () and all(v.ndim == 1 and len(v) <= SHORT for v in inputs):
+            terms = inputs[0] if len(inputs) == 1 else jnp.multiply(*inputs)
+            return [short_sum(jnp.asarray(terms, output.dtype))]
+    outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return outputs if primitive.multiple_results else [outputs]

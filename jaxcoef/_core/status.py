@@ -1,0 +1,68 @@
+"""Numerical failure as data: compiled code returns a code, and eager calls raise its remedy."""
+
+import enum
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .checks import is_traced
+
+
+class Status(enum.IntEnum):
+    OK = 0
+    BAD_ARGUMENT = enum.auto()
+    NOT_FINITE = enum.auto()
+    BELOW_PRECISION = enum.auto()
+    OUT_OF_STEPS = enum.auto()
+    OUTSIDE_BOX = enum.auto()
+    BELOW_EXPANSION = enum.auto()
+    ABOVE_TOLERANCE = enum.auto()
+
+    @property
+    def advice(self) -> str:
+        return _ADVICE[self]
+
+
+_ADVICE = {
+    Status.BAD_ARGUMENT: "lam must be positive and finite, and size within the sample",
+    Status.NOT_FINITE: (
+        "the kernel, the data, the target or a schedule gave a NaN, infinite or invalid value"
+    ),
+    Status.BELOW_PRECISION: (
+        "lam is too small for this dtype at the kernel's scale; raise lam, or use float64 "
+        "(jax.config.update('jax_enable_x64', True)) if this was float32"
+    ),
+    Status.OUT_OF_STEPS: "Krylov ran out of steps; raise lam or max_steps, or use solvers.Dense()",
+    Status.OUTSIDE_BOX: "a point lies outside LowRank's box; widen box or use solvers.Krylov()",
+    Status.BELOW_EXPANSION: (
+        "lam is too small for the accuracy of LowRank with this kernel and dtype; raise lam, "
+        "prepare LowRank for this kernel, or use solvers.Krylov()"
+    ),
+    Status.ABOVE_TOLERANCE: (
+        "LowRank's estimated error is above its tol; raise terms or tol, or use solvers.Krylov()"
+    ),
+}
+
+
+def flag(failed: Any, status: Status) -> Array:
+    return jnp.where(failed, np.int8(status), np.int8(Status.OK))
+
+
+def first_failure(*codes: Array) -> Array:
+    """The first code that is not OK. List causes before their effects."""
+    result = codes[-1]
+    for code in reversed(codes[:-1]):
+        result = jnp.where(code != 0, code, result)
+    return result
+
+
+def raise_if_failed(codes: Array, lam: Any) -> None:
+    if is_traced(codes):
+        return
+    flat = np.asarray(codes).ravel()
+    if flat.any():
+        index = np.flatnonzero(flat)[0]
+        where = "" if is_traced(lam) else f" at lam = {np.ravel(lam)[index]:.3g}"
+        raise ValueError(f"the fit failed{where}: {Status(flat[index]).advice}")

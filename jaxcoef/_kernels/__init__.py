@@ -1,0 +1,1 @@
+"""The kernel families, their algebra and Gram matrices."""

@@ -1,0 +1,128 @@
+"""What a kernel is, and its sums, products and scalings."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._core.checks import Number, parameter
+from .._core.function import Function, Signature, wrap
+
+Point = Float[Array, " d"]
+Scalar = Float[Array, ""]
+Features = Float[Array, " rank"]
+KernelLike = Callable[[Point, Point], Any]
+
+
+class Kernel(eqx.Module):
+    """A function `k(x, u)` of a point and a centre. It need not be symmetric or positive."""
+
+    # NumPy then leaves `np.float64(2) * kernel` to `__rmul__`.
+    __array_ufunc__ = None
+
+    @abc.abstractmethod
+    def __call__(self, x: Point, u: Point) -> Scalar: ...
+
+    def rank(self, dim: int) -> int | None:
+        """The length of `features`, or None if the kernel has no finite expansion."""
+        return None
+
+    def features(self, x: Point) -> tuple[Features, Features]:
+        """`phi(x)` and `psi(x)`, where `k(x, u) = phi(x) @ psi(u)`."""
+        raise TypeError(f"{type(self).__name__} is not of finite rank")
+
+    def __add__(self, other: Any) -> "Kernel":
+        return Sum(self, _operand(other))
+
+    def __mul__(self, other: Any) -> "Kernel":
+        return Product(self, _operand(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> "Kernel":
+        return self * -1.0
+
+    def __sub__(self, other: Any) -> "Kernel":
+        return self + -_operand(other)
+
+    def __rsub__(self, other: Any) -> "Kernel":
+        return -self + other
+
+    def __truediv__(self, divisor: Number) -> "Kernel":
+        return self * (1 / divisor)
+
+
+class Custom(Kernel):
+    """Any JAX function of two points. Calls wrap it for you; wrap it yourself to use `+` or `*`."""
+
+    function: Function
+
+    def __init__(self, function: KernelLike) -> None:
+        self.function = wrap(function, Signature("kernel", ("point", "point"), "scalar"))
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        return self.function(x, u)
+
+
+class Constant(Kernel):
+    """`k(x, u) = value`."""
+
+    value: Number
+
+    def __init__(self, value: Number = 1.0) -> None:
+        self.value = parameter("a kernel's constant", value)
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        return jnp.asarray(self.value)
+
+    def rank(self, dim: int) -> int:
+        return 1
+
+    def features(self, x: Point) -> tuple[Features, Features]:
+        return jnp.full(1, self.value, x.dtype), jnp.ones(1, x.dtype)
+
+
+class Sum(Kernel):
+    first: Kernel
+    second: Kernel
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        return self.first(x, u) + self.second(x, u)
+
+    def rank(self, dim: int) -> int | None:
+        first, second = self.first.rank(dim), self.second.rank(dim)
+        return first and second and first + second
+
+    def features(self, x: Point) -> tuple[Features, Features]:
+        phi, psi = map(jnp.append, self.first.features(x), self.second.features(x))
+        return phi, psi
+
+
+class Product(Kernel):
+    first: Kernel
+    second: Kernel
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        return self.first(x, u) * self.second(x, u)
+
+    def rank(self, dim: int) -> int | None:
+        first, second = self.first.rank(dim), self.second.rank(dim)
+        return first and second and first * second
+
+    def features(self, x: Point) -> tuple[Features, Features]:
+        phi, psi = map(jnp.kron, self.first.features(x), self.second.features(x))
+        return phi, psi
+
+
+def as_kernel(kernel: KernelLike) -> Kernel:
+    if isinstance(kernel, type):
+        raise TypeError(f"kernel must be an instance, such as {kernel.__name__}(...), not the class")
+    return kernel if isinstance(kernel, Kernel) else Custom(kernel)
+
+
+def _operand(value: Any) -> Kernel:
+    return as_kernel(value) if callable(value) else Constant(value)

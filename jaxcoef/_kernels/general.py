@@ -1,0 +1,72 @@
+"""Kernels that are neither radial nor of finite rank."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+
+from .._core.checks import Number, parameter
+from .._core.function import Function, Signature, wrap
+from .._core.numerics import poison, short_sum
+from .algebra import Kernel, KernelLike, Point, Scalar, as_kernel
+from .radial import per_dimension
+
+
+class Tanh(Kernel):
+    """`tanh(scale * x @ u + offset)`. Indefinite."""
+
+    scale: Number
+    offset: Number
+
+    def __init__(self, scale: Number = 1.0, offset: Number = 0.0) -> None:
+        self.scale = parameter("scale", scale, max_ndim=1)
+        self.offset = parameter("offset", offset)
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        return jnp.tanh(short_sum(per_dimension("scale", self.scale, x) * x * u) + self.offset)
+
+
+class Shifted(Kernel):
+    """`kernel(x, u + shift)`: each bump stands beside its centre. Asymmetric."""
+
+    kernel: Kernel
+    shift: Number
+
+    def __init__(self, kernel: KernelLike, shift: Number) -> None:
+        self.kernel = as_kernel(kernel)
+        self.shift = parameter("shift", shift, max_ndim=1)
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        return self.kernel(x, u + per_dimension("shift", self.shift, x))
+
+
+class VariableWidth(Kernel):
+    """A Gaussian whose `width(u)`, a number or one per dimension, depends on the centre."""
+
+    width: Function
+
+    def __init__(self, width: Callable[[Point], Number]) -> None:
+        self.width = wrap(width, Signature("width", ("point",), "vector"))
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        width = per_dimension("width", jnp.asarray(self.width(u)), x)
+        return jnp.exp(-0.5 * short_sum(((x - u) * poison(1 / width, width > 0)) ** 2))
+
+
+class Precomputed(Kernel):
+    """`matrix[x, u]`, where points are indices: fit on `arange(T)`, and predict on later rows."""
+
+    matrix: Number
+
+    def __init__(self, matrix: Number) -> None:
+        self.matrix = parameter("matrix", matrix, max_ndim=2)
+        if jnp.ndim(self.matrix) != 2:
+            raise ValueError(f"matrix must have two axes, got shape {jnp.shape(self.matrix)}")
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        if x.shape != (1,):
+            raise ValueError(f"x must hold one index a point for Precomputed, got {len(x)}")
+        rows, columns = self.matrix.shape
+        i, j = x[0].astype(int), u[0].astype(int)
+        # JAX clamps an index that is out of range without a word.
+        exists = (i == x[0]) & (i >= 0) & (i < rows) & ((j == u[0]) & (j >= 0) & (j < columns))
+        return poison(jnp.asarray(self.matrix)[i, j], exists)

@@ -1,0 +1,85 @@
+"""Gram matrices, and products with them, in tiles."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._core import checks
+from .._core.function import stage
+from .._core.hardware import require_memory, tile_rows
+from .._core.numerics import matmul
+from .._core.transforms import map_rows
+from .algebra import Kernel, KernelLike, as_kernel
+
+Points = Float[Array, "n d"]
+
+# The most entries in any intermediate of a matrix that is built whole. XLA nearly always fuses
+# them away, and one fused loop is a third faster than filling the matrix tile by tile.
+_INTERMEDIATE_ENTRIES = 2**28
+
+
+def gram(kernel: KernelLike, x: Any, u: Any = None) -> Float[Array, "n m"]:
+    """The matrix `K[i, j] = kernel(x[i], u[j])`.
+
+    Args:
+        kernel: a built-in kernel, or any JAX function of two points of shape `(d,)`.
+        x: points, of shape `(n, d)`, or `(n,)` in one dimension.
+        u: centres, likewise; `x` by default.
+    """
+    x = checks.points("x", x)
+    u = x if u is None else checks.points("u", u)
+    if x.shape[1] != u.shape[1]:
+        raise ValueError(f"x and u must have the same dimension, got {x.shape} and {u.shape}")
+    dtype = checks.working_dtype(x, u)
+    checks.require_resolved("x", x, dtype)
+    checks.require_resolved("u", u, dtype)
+    require_memory(
+        len(x) * len(u) * dtype.itemsize,
+        f"the Gram matrix of x and u, {len(x)} by {len(u)},",
+        "ask for fewer points at a time",
+    )
+    kernel = stage(as_kernel(kernel), x.shape[1], dtype)
+    return gram_matrix(kernel, checks.cast(x, dtype), checks.cast(u, dtype))
+
+
+def by_coordinate(u: Points) -> Float[Array, "d m"]:
+    """Centres transposed in memory, so that the innermost loop reads them in order."""
+    return lax.optimization_barrier(u.T.ravel()).reshape(u.shape[::-1])
+
+
+def gram_tile(kernel: KernelLike, x: Points, centres: Float[Array, "d m"]) -> Float[Array, "n m"]:
+    return jax.vmap(lambda point: jax.vmap(lambda u: kernel(point, u), 1)(centres))(x)
+
+
+@jax.jit
+def gram_matrix(kernel: Kernel, x: Points, u: Points) -> Float[Array, "n m"]:
+    centres = by_coordinate(u)
+    rows = _INTERMEDIATE_ENTRIES // (len(u) * _entries_per_pair(kernel, x))
+    return map_rows(
+        lambda tile: gram_tile(kernel, tile, centres),
+        x,
+        rows if rows >= len(x) else tile_rows(len(u)),
+    )
+
+
+def gram_product(
+    kernel: KernelLike, x: Points, u: Points, coefficients: Float[Array, "m *k"]
+) -> Float[Array, "n *k"]:
+    """`gram(kernel, x, u) @ coefficients`, without ever holding the matrix."""
+    centres = by_coordinate(u)
+    return map_rows(
+        lambda tile: matmul(gram_tile(kernel, tile, centres), coefficients), x, tile_rows(len(u))
+    )
+
+
+def _entries_per_pair(kernel: Kernel, x: Points) -> int:
+    """The size of the kernel's largest intermediate that depends on both of its points."""
+    # Axes of these two prime lengths mark the intermediates that have both.
+    n, m, dim = 101, 103, x.shape[1]
+    jaxpr = jax.make_jaxpr(gram_tile)(kernel, jnp.zeros((n, dim), x.dtype), jnp.zeros((dim, m), x.dtype))
+    sizes = [math.prod(getattr(v.aval, "shape", ())) for e in jaxpr.eqns for v in e.outvars]
+    return max([1] + [size // (n * m) for size in sizes if size % (n * m) == 0])

@@ -1,0 +1,130 @@
+"""Kernels of the distance between two points, measured in units of `width`.
+
+`width` is a number, or one number per dimension.
+"""
+
+import math
+
+import equinox as eqx
+import jax.numpy as jnp
+
+from .._core.checks import POSITIVE, Domain, Number, parameter
+from .._core.numerics import nonzero, safe_sqrt, short_sum, sin_pi
+from .algebra import Kernel, Point, Scalar
+
+
+def per_dimension(name: str, value: Number, x: Point) -> Number:
+    if jnp.shape(value) not in ((), (1,), x.shape):
+        raise ValueError(f"{name} has {len(value)} entries, but the points have {len(x)} dimensions")
+    return value
+
+
+def _width(value: Number) -> Number:
+    return parameter("width", value, POSITIVE, max_ndim=1)
+
+
+def _scaled(x: Point, u: Point, width: Number) -> Point:
+    # Subtracting first keeps the digits of points far from the origin.
+    return (x - u) * (1 / per_dimension("width", width, x))
+
+
+def _squared_distance(x: Point, u: Point, width: Number) -> Scalar:
+    return short_sum(_scaled(x, u, width) ** 2)
+
+
+def _distance(x: Point, u: Point, width: Number) -> Scalar:
+    if len(x) == 1:
+        return jnp.abs(_scaled(x, u, width)[0])
+    return safe_sqrt(_squared_distance(x, u, width))
+
+
+class _Radial(Kernel):
+    width: Number
+
+    def __init__(self, width: Number = 1.0) -> None:
+        self.width = _width(width)
+
+
+class Gaussian(_Radial):
+    """`exp(-r**2 / 2)`, where `r = |x - u| / width`."""
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        return jnp.exp(-0.5 * _squared_distance(x, u, self.width))
+
+
+class Laplace(_Radial):
+    """`exp(-r)`, where `r = |x - u| / width`."""
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        return jnp.exp(-_distance(x, u, self.width))
+
+
+class Epanechnikov(_Radial):
+    """`max(0, 1 - r**2)`, where `r = |x - u| / width`. Indefinite."""
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        return jnp.maximum(0, 1 - _squared_distance(x, u, self.width))
+
+
+class TruncatedL1(_Radial):
+    """`max(0, 1 - sum(|x - u| / width))`. Indefinite from two dimensions on."""
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        return jnp.maximum(0, 1 - short_sum(jnp.abs(_scaled(x, u, self.width))))
+
+
+class Multiquadric(_Radial):
+    """`sqrt(1 + r**2)`, where `r = |x - u| / width`. Indefinite."""
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        return jnp.sqrt(1 + _squared_distance(x, u, self.width))
+
+
+class Matern(Kernel):
+    """The Matérn kernel of half-integer order `nu`: 0.5 (which is `Laplace`), 1.5, 2.5, ..."""
+
+    width: Number
+    nu: float = eqx.field(static=True)
+
+    def __init__(self, width: Number = 1.0, nu: float = 1.5) -> None:
+        self.width = _width(width)
+        orders = Domain("one of 0.5, 1.5, ..., 20.5", lambda v: (v % 1 == 0.5) & (v > 0) & (v < 21))
+        self.nu = parameter("nu", nu, orders)
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        p = int(self.nu)
+        r = math.sqrt(2 * self.nu) * _distance(x, u, self.width)
+        series = sum(math.comb(p, k) * 2**k / math.perm(2 * p, k) * r**k for k in range(p + 1))
+        return series * jnp.exp(-r)
+
+
+class Holder(Kernel):
+    """`1 - r**exponent`, where `r = |x - u| / width`. Indefinite, and no smoother than that."""
+
+    exponent: Number
+    width: Number
+
+    def __init__(self, exponent: Number = 0.5, width: Number = 1.0) -> None:
+        self.exponent = parameter("exponent", exponent, POSITIVE)
+        self.width = _width(width)
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        squared = _squared_distance(x, u, self.width)
+        # exp and log are vectorized on a CPU; the general power is not.
+        power = jnp.exp(0.5 * self.exponent * jnp.log(nonzero(squared)))
+        return 1 - jnp.where(squared == 0, 0, power)
+
+
+class Periodic(Kernel):
+    """`exp(-2 sum(sin(pi (x - u) / period)**2 / width**2))`."""
+
+    width: Number
+    period: Number
+
+    def __init__(self, width: Number = 1.0, period: Number = 1.0) -> None:
+        self.width = _width(width)
+        self.period = parameter("period", period, POSITIVE, max_ndim=1)
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        chord = sin_pi((x - u) / per_dimension("period", self.period, x))
+        return jnp.exp(-2 * _squared_distance(chord, jnp.zeros_like(chord), self.width))

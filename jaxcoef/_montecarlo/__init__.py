@@ -1,0 +1,1 @@
+"""The compiled core: from a key to errors."""

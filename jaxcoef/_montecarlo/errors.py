@@ -1,0 +1,182 @@
+"""The error of a model, and its mean over replicates."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._core import checks
+from .._core.status import raise_if_failed
+from .._core.transforms import is_perturbed, perturbed_leaves, sparse_jvp
+from .._fitting.fit import refining
+from .._fitting.model import Model, predict
+from .._sampling.laws import support
+from .._sampling.problem import Problem, sample_size, staged
+from .._sampling.quadrature import integrate, pooled
+from .._solvers.base import Job, Solver
+from .._solvers.default import admit, resolve, smallest
+from .._solvers.low_rank import LowRank
+from .experiment import Experiment, lanes, limit_rules, over_replicates, set_up
+
+
+def l2_error(problem: Problem, model: Model) -> Float[Array, "*lam"]:
+    """The distance from a model to the problem's target, in L2 of the limit marginal.
+
+    It is not squared, and has the shape of the model's `lam`.
+    """
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a Model from jaxcoef.fit, got {type(model).__name__}")
+    problem = staged(problem, np.dtype(model.centres.dtype))
+    if model.centres.shape[-1] != problem.dim:
+        raise ValueError(
+            f"model was fitted in {model.centres.shape[-1]} dimensions, but problem has {problem.dim}"
+        )
+    if model.outputs not in ((), (1,)):
+        raise ValueError(f"model must have one output like the target, got {model.outputs[0]}")
+    error = _l2_error(problem, model)
+    if not checks.is_traced(error) and (np.asarray(model.ok) & ~np.isfinite(error)).any():
+        raise ValueError("problem's target or model's kernel is not finite under the marginal")
+    return error
+
+
+@jax.jit
+def _l2_error(problem: Problem, model: Model) -> Array:
+    rules = limit_rules(problem, model.centres.dtype, problem.nodes)
+
+    def residuals(i: int) -> Array:
+        return predict(model, rules[i].points).reshape(model.status.size, -1).T - rules[i].target
+
+    return pooled(integrate(rules, residuals)).reshape(model.status.shape)
+
+
+def expected_error(
+    key: Array,
+    problem: Problem,
+    size: Any,
+    lam: Any,
+    replicates: int,
+    *,
+    max_size: int | None = None,
+    solver: Solver | None = None,
+) -> Float[Array, "*lam"]:
+    """The mean `l2_error` of fits to `sample(fold_in(key, i), problem, size)`, `i < replicates`.
+
+    It is one compiled program, and differentiable in `lam` and in the problem's parameters.
+    Where any replicate fails, an eager call raises and a compiled one gives NaN.
+
+    Args:
+        key: a JAX random key.
+        problem: what to sample and fit.
+        size: the sample size `T`. It may be traced if `max_size` is given.
+        lam: positive, of any shape.
+        replicates: the number of samples.
+        max_size: a static bound on `size`. The cost is that of `max_size`.
+        solver: one of `jaxcoef.solvers`, such as the result of `solvers.choose`.
+    """
+    dtype, key = checks.default_dtype(), checks.random_key(key)
+    problem, lam = staged(problem, dtype), checks.regularization("lam", lam)
+    if max_size is None and checks.is_traced(size):
+        raise TypeError("size is traced, so max_size must give a static bound on it")
+    capacity = sample_size("size", size) if max_size is None else sample_size("max_size", max_size)
+    size = checks.size_up_to(capacity, size, "max_size")
+    job = Job(capacity, problem.dim, dtype, smallest(lam), 1, checks.count("replicates", replicates))
+    solver = resolve(solver, problem.kernel, job)
+    admit(solver, job)
+    if isinstance(solver, LowRank):
+        box = None if checks.is_traced(problem.marginal) else support(problem.marginal)
+        solver = solver.prepared(problem.kernel, box, job, exact_coef=False)
+
+    def call(solver: Solver) -> _Mean:
+        plan = _Plan(capacity, job.replicates, lanes(solver, job))
+        return _expected_error(plan, key, problem, solver, size, checks.cast(lam, dtype))
+
+    mean = refining(call, solver, problem.kernel)
+    raise_if_failed(mean.status, lam)
+    return mean.value
+
+
+class _Plan(NamedTuple):
+    capacity: int
+    replicates: int
+    lanes: int
+
+
+class _Mean(NamedTuple):
+    value: Any
+    status: Array
+
+
+@partial(jax.jit, static_argnums=0)
+def _expected_error(
+    plan: _Plan, key: Array, problem: Problem, solver: Solver, size: Array, lam: Array
+) -> _Mean:
+    experiment = set_up(problem, solver, lam.dtype, reversible=True)
+    mean = _mean_error(plan, experiment, lam.ravel(), key, size)
+    return _Mean(mean.value.reshape(lam.shape), mean.status.reshape(lam.shape))
+
+
+def _share(plan: _Plan, key: Array, size: Array, batch: Array) -> Callable[..., tuple]:
+    """One batch's part of the mean, as a function of the experiment and `lam`."""
+    numbers = batch * plan.lanes + jnp.arange(plan.lanes)
+
+    def share(experiment: Experiment, lam: Array) -> tuple[Array, Array]:
+        last = plan.replicates - 1
+        outcome = over_replicates(
+            lambda key: experiment.run(key, size[None], lam[None], plan.capacity),
+            key,
+            jnp.minimum(numbers, last),
+        )
+        counted = (numbers <= last).astype(lam.dtype)[:, None] / plan.replicates
+        return (outcome.error[:, 0] * counted).sum(0), outcome.status[:, 0].max(0)
+
+    return share
+
+
+def _total(plan: _Plan, term: Callable[[Array], tuple[Any, Array]]) -> _Mean:
+    def add(total: _Mean, batch: Array) -> tuple[_Mean, None]:
+        value, status = jax.checkpoint(term, prevent_cse=False)(batch)
+        return _Mean(jax.tree.map(jnp.add, total.value, value), jnp.maximum(total.status, status)), None
+
+    batches = jnp.arange(-(-plan.replicates // plan.lanes))
+    zero = _Mean(*jax.tree.map(jnp.zeros_like, jax.eval_shape(term, batches[0])))
+    return lax.scan(add, zero, batches)[0]
+
+
+def _plain_mean(plan: _Plan, experiment: Experiment, lam: Array, key: Array, size: Array) -> _Mean:
+    return _total(plan, lambda batch: _share(plan, key, size, batch)(experiment, lam))
+
+
+_mean_error = jax.custom_jvp(_plain_mean, nondiff_argnums=(0,))
+
+
+@partial(_mean_error.defjvp, symbolic_zeros=True)
+def _mean_error_jvp(plan: _Plan, primals: tuple, tangents: tuple) -> tuple[_Mean, _Mean]:
+    """Sum derivatives along with values, so that reverse mode neither stores nor redoes a fit."""
+    experiment, lam, key, size = primals
+    if not is_perturbed(tangents[0]):
+        # Each error depends on its own lam alone, so one forward pass gives every slope.
+        mean, slope = jax.jvp(
+            lambda lam: _plain_mean(plan, experiment, lam, key, size), (lam,), (jnp.ones_like(lam),)
+        )
+        return mean, slope._replace(value=slope.value * tangents[1])
+    if lam.size > 1:
+        return sparse_jvp(partial(_plain_mean, plan), primals, tangents)
+
+    moving = perturbed_leaves(tangents[:2])
+    varied, fixed = eqx.partition(primals[:2], moving)
+
+    def with_gradient(batch: Array) -> tuple[Any, Array]:
+        share = _share(plan, key, size, batch)
+        value, pull, status = jax.vjp(lambda v: share(*eqx.combine(v, fixed)), varied, has_aux=True)
+        return (value, pull(jnp.ones_like(value))[0]), status
+
+    (value, gradient), status = _total(plan, with_gradient)
+    products = jax.tree.map(lambda g, t: (g * t).sum(), gradient, eqx.filter(tangents[:2], moving))
+    tangent = jnp.stack(jax.tree.leaves(products)).sum(keepdims=True).astype(value.dtype)
+    return _Mean(value, status), _Mean(tangent, np.zeros(status.shape, jax.dtypes.float0))

@@ -1,0 +1,1 @@
+"""Marginals, noise, problems, samples and quadrature."""

@@ -1,0 +1,166 @@
+"""Marginals that approach a limit.
+
+Each departs from its limit by a weight `w_t` in [0, 1]. That is `rate**t`, which meets the theory's
+assumption of geometric convergence, or any `schedule(t)`, which need not.
+"""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax.numpy as jnp
+
+from .._core.checks import UNIT, Domain, Number, parameter
+from .._core.function import Function, Signature, wrap
+from .._core.numerics import nonzero, poison
+from .._core.transforms import discrete
+from .._kernels.algebra import Point, Scalar
+from .laws import Bounds, Law, Marginal, matching_dim, require_marginal
+from .rows import Row
+
+Schedule = Callable[[Scalar], Scalar]
+
+_RATES = Domain("in [0, 1)", lambda v: (v >= 0) & (v < 1))
+
+
+class Drift(Marginal):
+    limit: Marginal
+    rate: Number | None
+    schedule: Function | None
+
+    @property
+    def dim(self) -> int:  # type: ignore[override]
+        return self.limit.dim
+
+    def weight(self, t: Scalar) -> Scalar:
+        if self.schedule is None:
+            return jnp.where(self.rate == 0, 0, jnp.exp(t * jnp.log(nonzero(self.rate))))
+        weight = self.schedule(t)
+        return poison(weight, UNIT.contains(weight))
+
+    def settled(self) -> Law:
+        return self.limit.settled()
+
+
+def _drift(
+    limit: Marginal, rate: Number | None, schedule: Schedule | None
+) -> tuple[Marginal, Number | None, Function | None]:
+    if (rate is None) == (schedule is None):
+        raise TypeError("give either rate or schedule, and not both")
+    limit = require_marginal("limit", limit)
+    if schedule is None:
+        return limit, parameter("rate", rate, _RATES), None
+    return limit, None, wrap(schedule, Signature("schedule", ("time",), "scalar"))
+
+
+def _hull(first: Bounds | None, second: Bounds | None) -> Bounds | None:
+    if first is None or second is None:
+        return None
+    return jnp.minimum(first[0], second[0]), jnp.maximum(first[1], second[1])
+
+
+class Mixture(Drift):
+    """`(1 - w_t) * limit + w_t * start`."""
+
+    start: Marginal
+
+    def __init__(
+        self,
+        limit: Marginal,
+        start: Marginal,
+        rate: Number | None = None,
+        *,
+        schedule: Schedule | None = None,
+    ) -> None:
+        self.limit, self.rate, self.schedule = _drift(limit, rate, schedule)
+        self.start = require_marginal("start", start)
+        if start.dim != limit.dim:
+            raise ValueError(f"start has dimension {start.dim}, but limit has {limit.dim}")
+
+    def draw(self, row: Row) -> Point:
+        weight = discrete("a Mixture's rate or schedule", self.weight(row.t))
+        # A stream of its own for the choice leaves the limit's draws as they are without drift,
+        # so a drifting and an i.i.d. problem share their random numbers.
+        depth = _mixtures_in(self.limit) + _mixtures_in(self.start)
+        chosen = row.child(2**31 + depth).uniform() < weight
+        point = jnp.where(chosen, self.start.draw(row), self.limit.draw(row))
+        return poison(point, ~jnp.isnan(weight))
+
+    def bounds(self) -> Bounds | None:
+        return _hull(self.limit.bounds(), self.start.bounds())
+
+
+def _mixtures_in(marginal: Marginal) -> int:
+    if isinstance(marginal, Mixture):
+        return 1 + _mixtures_in(marginal.limit) + _mixtures_in(marginal.start)
+    return _mixtures_in(marginal.limit) if isinstance(marginal, Drift) else 0
+
+
+class Contraction(Drift):
+    """A draw from `limit`, pulled towards `centre` by the fraction `strength * w_t`."""
+
+    centre: Number
+    strength: Number
+
+    def __init__(
+        self,
+        limit: Marginal,
+        rate: Number | None = None,
+        *,
+        centre: Number = 0.0,
+        strength: Number = 1.0,
+        schedule: Schedule | None = None,
+    ) -> None:
+        self.limit, self.rate, self.schedule = _drift(limit, rate, schedule)
+        self.centre = parameter("centre", centre, max_ndim=1)
+        self.strength = parameter("strength", strength, UNIT)
+        matching_dim("centre", self.centre, self.dim)
+
+    def move(self, x: Point, weight: Scalar) -> Point:
+        return x + self.strength * weight * (self.centre - x)
+
+    def draw(self, row: Row) -> Point:
+        return self.move(self.limit.draw(row), self.weight(row.t))
+
+    def bounds(self) -> Bounds | None:
+        return _swept(self)
+
+
+class Shift(Drift):
+    """A draw from `limit`, moved by `offset * w_t`. With `wrap`, the box is a circle or a torus."""
+
+    offset: Number
+    wrap: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        limit: Marginal,
+        offset: Number,
+        rate: Number | None = None,
+        *,
+        wrap: bool = False,
+        schedule: Schedule | None = None,
+    ) -> None:
+        self.limit, self.rate, self.schedule = _drift(limit, rate, schedule)
+        self.offset = parameter("offset", offset, max_ndim=1)
+        self.wrap = wrap
+        matching_dim("offset", self.offset, self.dim)
+        if wrap and limit.bounds() is None:
+            raise ValueError("wrap needs a limit with a box, such as Uniform or Beta")
+
+    def move(self, x: Point, weight: Scalar) -> Point:
+        x = x + self.offset * weight
+        if self.wrap and (box := self.limit.bounds()):
+            return box[0] + (x - box[0]) % (box[1] - box[0])
+        return x
+
+    def draw(self, row: Row) -> Point:
+        return self.move(self.limit.draw(row), self.weight(row.t))
+
+    def bounds(self) -> Bounds | None:
+        return self.limit.bounds() if self.wrap else _swept(self)
+
+
+def _swept(drift: Contraction | Shift) -> Bounds | None:
+    box = drift.limit.bounds()
+    furthest = jnp.asarray(1.0 if drift.rate is None else drift.rate)
+    return box and _hull(box, (drift.move(box[0], furthest), drift.move(box[1], furthest)))

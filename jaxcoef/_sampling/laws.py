@@ -1,0 +1,189 @@
+"""Marginals that do not drift. Their parameters are numbers, or one number per dimension."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import special
+
+from .._core.checks import FINITE, POSITIVE, Domain, Number, count, parameter
+from .._core.function import Function, Signature, wrap
+from .._kernels.algebra import Point
+from .beta import beta_quantile
+from .rows import Row
+
+Bounds = tuple[Point, Point]
+
+
+class Marginal(eqx.Module):
+    """The laws `rho_t` of the points, for `t = 1, 2, ...`."""
+
+    dim: eqx.AbstractVar[int]
+
+    @abc.abstractmethod
+    def draw(self, row: Row) -> Point:
+        """A point from `rho_t`, at the row's `t`."""
+
+    @abc.abstractmethod
+    def settled(self) -> "Law":
+        """The limit `rho`, under which errors are measured."""
+
+    def bounds(self) -> Bounds | None:
+        """A box that holds every `rho_t`, if one is known."""
+        return None
+
+
+class Law(Marginal):
+    def settled(self) -> "Law":
+        return self
+
+
+class CubeImage(Law):
+    """The image of the uniform law on the unit cube, which quadrature rules can follow."""
+
+    @abc.abstractmethod
+    def transform(self, unit: Point) -> Point: ...
+
+    def draw(self, row: Row) -> Point:
+        return self.transform(row.uniforms(self.dim))
+
+
+class _OnBox(CubeImage):
+    low: Number
+    high: Number
+    dim: int = eqx.field(static=True)
+
+    @abc.abstractmethod
+    def fraction(self, unit: Point) -> Point:
+        """How far from `low` to `high` the image lies."""
+
+    def transform(self, unit: Point) -> Point:
+        return jnp.minimum(self.low + (self.high - self.low) * self.fraction(unit), self.high)
+
+    def bounds(self) -> Bounds:
+        return jnp.broadcast_to(self.low, self.dim), jnp.broadcast_to(self.high, self.dim)
+
+
+def _box(low: Any, high: Any, dim: int, **others: Number) -> tuple[Number, Number, int]:
+    low, high = parameter("low", low, max_ndim=1), parameter("high", high, max_ndim=1)
+    dim = count("dim", dim)
+    for name, value in {"low": low, "high": high, **others}.items():
+        dim = matching_dim(name, value, dim if dim > 1 else jnp.size(value))
+    parameter("high - low", high - low, POSITIVE, max_ndim=1)
+    return low, high, dim
+
+
+def matching_dim(name: str, value: Number, dim: int) -> int:
+    if jnp.size(value) not in (1, dim):
+        raise ValueError(f"{name} has {jnp.size(value)} entries, but the dimension is {dim}")
+    return dim
+
+
+class Uniform(_OnBox):
+    """Uniform on a box."""
+
+    def __init__(self, low: Number = 0.0, high: Number = 1.0, dim: int = 1) -> None:
+        self.low, self.high, self.dim = _box(low, high, dim)
+
+    def fraction(self, unit: Point) -> Point:
+        return unit
+
+
+class Beta(_OnBox):
+    """Independent Beta(a, b) coordinates, stretched over a box."""
+
+    a: Number
+    b: Number
+
+    def __init__(
+        self, a: Number, b: Number, low: Number = 0.0, high: Number = 1.0, dim: int = 1
+    ) -> None:
+        self.a = parameter("a", a, POSITIVE, max_ndim=1)
+        self.b = parameter("b", b, POSITIVE, max_ndim=1)
+        self.low, self.high, self.dim = _box(low, high, dim, a=self.a, b=self.b)
+
+    def fraction(self, unit: Point) -> Point:
+        return jnp.vectorize(beta_quantile)(*jnp.broadcast_arrays(self.a, self.b, unit))
+
+
+class TruncatedNormal(_OnBox):
+    """Independent normal coordinates, conditioned on a box within 12 `scale` of `mean`."""
+
+    mean: Number
+    scale: Number
+
+    def __init__(
+        self, mean: Number, scale: Number, low: Number = 0.0, high: Number = 1.0, dim: int = 1
+    ) -> None:
+        self.mean = parameter("mean", mean, FINITE, max_ndim=1)
+        self.scale = parameter("scale", scale, POSITIVE, max_ndim=1)
+        self.low, self.high, self.dim = _box(low, high, dim, mean=self.mean, scale=self.scale)
+        # Further out, the box's probability underflows in float32.
+        gap = (abs(self.mean - (self.low + self.high) / 2) - (self.high - self.low) / 2) / self.scale
+        near = Domain("at most 12", lambda v: v <= 12)
+        parameter("the distance from mean to the box over scale", gap, near, max_ndim=1)
+
+    def fraction(self, unit: Point) -> Point:
+        a, b = (self.low - self.mean) / self.scale, (self.high - self.mean) / self.scale
+        # Each form keeps its digits where the others lose theirs: in a tail, or near the mean.
+        below = (1 - unit) * special.ndtr(a) + unit * special.ndtr(b)
+        above = (1 - unit) * special.ndtr(-a) + unit * special.ndtr(-b)
+        centred = (1 - unit) * special.erf(a * 0.5**0.5) + unit * special.erf(b * 0.5**0.5)
+        is_central = jnp.abs(centred) < 0.5
+        z = jnp.where(
+            is_central,
+            2**0.5 * special.erfinv(jnp.where(is_central, centred, 0)),
+            -jnp.sign(centred) * special.ndtri(jnp.minimum(below, above)),
+        )
+        return jnp.maximum((z - a) / (b - a), 0)
+
+
+class Transformed(CubeImage):
+    """The law of `function(u)` for `u` uniform on the unit cube: a quantile function, say.
+
+    Errors are integrated as accurately as under a built-in law.
+    """
+
+    function: Function
+    dim: int = eqx.field(static=True)
+
+    def __init__(self, function: Callable[[Point], Point], dim: int = 1) -> None:
+        self.function = wrap(function, Signature("the marginal's function", ("point",), "point"))
+        self.dim = count("dim", dim)
+
+    def transform(self, unit: Point) -> Point:
+        return self.function(unit)
+
+
+class Sampler(Law):
+    """The law of `sampler(key)`, a point. Errors are integrated by Monte Carlo, to about 1%."""
+
+    sampler: Function
+    dim: int = eqx.field(static=True)
+
+    def __init__(self, sampler: Callable[[jax.Array], Point], dim: int = 1) -> None:
+        self.sampler = wrap(sampler, Signature("the marginal's sampler", ("key",), "point"))
+        self.dim = count("dim", dim)
+
+    def draw(self, row: Row) -> Point:
+        return self.sampler(row.key())
+
+
+def require_marginal(name: str, value: Any) -> Marginal:
+    if not isinstance(value, Marginal):
+        raise TypeError(
+            f"{name} must be one of jaxcoef.marginals, such as Uniform() or Sampler(function), "
+            f"got {value!r}"
+        )
+    return value
+
+
+def support(marginal: Marginal) -> tuple[np.ndarray, np.ndarray] | None:
+    """`bounds` on the host, for concrete parameters."""
+    with jax.core.eval_context():
+        bounds = marginal.bounds()
+    return bounds and (np.asarray(bounds[0]), np.asarray(bounds[1]))

@@ -1,0 +1,145 @@
+"""Noise laws, all centred. `scale` is a number, or a function of the point."""
+
+import abc
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .._core.checks import NON_NEGATIVE, POSITIVE, Domain, Number, parameter
+from .._core.function import Function, Signature, wrap
+from .._core.numerics import poison
+from .._kernels.algebra import Point, Scalar
+from .rows import Row
+
+Scale = Number | Callable[[Point], Scalar]
+
+
+class Noise(eqx.Module):
+    """The law of `y - target(x)`, given `x`."""
+
+    @abc.abstractmethod
+    def draw(self, row: Row, x: Point) -> Scalar: ...
+
+    @property
+    def tail_index(self) -> Number | None:
+        """Moments below this order are finite, and no others. None if unknown."""
+        return None
+
+
+class Scaled(Noise):
+    scale: Any
+
+    @abc.abstractmethod
+    def standard(self, row: Row) -> Scalar:
+        """A draw at scale 1."""
+
+    @property
+    def tail_index(self) -> Number:
+        return math.inf
+
+    def scale_at(self, x: Point) -> Scalar:
+        if not isinstance(self.scale, Function):
+            return self.scale
+        scale = self.scale(x)
+        return poison(scale, scale >= 0)
+
+    def draw(self, row: Row, x: Point) -> Scalar:
+        return self.scale_at(x) * self.standard(row)
+
+
+def _scale(scale: Scale) -> Any:
+    if callable(scale):
+        return wrap(scale, Signature("scale", ("point",), "scalar"))
+    return parameter("scale", scale, NON_NEGATIVE)
+
+
+class _ScaleOnly(Scaled):
+    def __init__(self, scale: Scale = 1.0) -> None:
+        self.scale = _scale(scale)
+
+
+class Uniform(_ScaleOnly):
+    """Bounded noise, uniform on `[-scale, scale]`."""
+
+    def standard(self, row: Row) -> Scalar:
+        return 2 * row.uniform() - 1
+
+
+class Gaussian(_ScaleOnly):
+    """Normal, with standard deviation `scale`."""
+
+    def standard(self, row: Row) -> Scalar:
+        return row.normal()
+
+
+class Laplace(_ScaleOnly):
+    """Two-sided exponential, with mean absolute value `scale`."""
+
+    def standard(self, row: Row) -> Scalar:
+        return jnp.log(row.child(0).uniform() / row.child(1).uniform())
+
+
+class StudentT(Scaled):
+    """`scale` times Student's t. Its variance is infinite at `df <= 2`, and its mean at `df <= 1`."""
+
+    df: Number
+
+    def __init__(self, df: Number, scale: Scale = 1.0) -> None:
+        self.df = parameter("df", df, POSITIVE)
+        self.scale = _scale(scale)
+
+    @property
+    def tail_index(self) -> Number:
+        return self.df
+
+    def standard(self, row: Row) -> Scalar:
+        # Bailey's polar form is exact and, unlike `jax.random.t`, has no rejection loop.
+        exponential, sine = row.polar()
+        return jnp.sqrt(self.df * jnp.expm1(2 * exponential / self.df)) * sine
+
+
+class Pareto(Scaled):
+    """`scale` times a Pareto variable on `[1, inf)` of tail index `shape > 1`, less its mean."""
+
+    shape: Number
+
+    def __init__(self, shape: Number, scale: Scale = 1.0) -> None:
+        has_mean = Domain("above 1 and finite", lambda v: (v > 1) & POSITIVE.contains(v))
+        self.shape = parameter("shape", shape, has_mean)
+        self.scale = _scale(scale)
+
+    @property
+    def tail_index(self) -> Number:
+        return self.shape
+
+    def standard(self, row: Row) -> Scalar:
+        return jnp.expm1(-jnp.log(row.uniform()) / self.shape) - 1 / (self.shape - 1)
+
+
+class LogNormal(Scaled):
+    """`scale` times `exp(sigma * normal)`, less its mean."""
+
+    sigma: Number
+
+    def __init__(self, sigma: Number = 1.0, scale: Scale = 1.0) -> None:
+        self.sigma = parameter("sigma", sigma, POSITIVE)
+        self.scale = _scale(scale)
+
+    def standard(self, row: Row) -> Scalar:
+        return jnp.expm1(self.sigma * row.normal()) - jnp.expm1(self.sigma**2 / 2)
+
+
+class Sampler(Noise):
+    """The law of `sampler(key, x)`, a scalar, which should have mean zero."""
+
+    sampler: Function
+
+    def __init__(self, sampler: Callable[[jax.Array, Point], Scalar]) -> None:
+        self.sampler = wrap(sampler, Signature("the noise's sampler", ("key", "point"), "scalar"))
+
+    def draw(self, row: Row, x: Point) -> Scalar:
+        return self.sampler(row.key(), x)

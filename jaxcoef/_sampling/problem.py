@@ -1,0 +1,125 @@
+"""A regression problem, and samples from it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from .._core import checks
+from .._core.function import Function, Signature, stage, wrap
+from .._core.hardware import require_memory, tile_rows
+from .._core.status import Status
+from .._core.transforms import map_rows
+from .._kernels.algebra import Kernel, KernelLike, Point, Scalar, as_kernel
+from .laws import Marginal, Uniform, require_marginal
+from .noise import Noise
+from .rows import Row
+
+Sample = tuple[Float[Array, "T d"], Float[Array, " T"]]
+
+
+class Problem(eqx.Module):
+    """Independent rows `x_t ~ marginal`, `y_t = target(x_t) + noise`, and the kernel to fit with.
+
+    Args:
+        kernel: a built-in kernel, or any JAX function of two points.
+        target: the regression function, a JAX function of one point of shape `(d,)`.
+        marginal: one of `jaxcoef.marginals`; uniform on [0, 1] by default.
+        noise: one of `jaxcoef.noise`; none by default.
+        nodes: roughly how many quadrature nodes measure an error, from 1024 up. By default
+            32768 in one dimension, where a smooth fit takes a shorter rule, and 8192 in more.
+    """
+
+    kernel: Kernel
+    target: Function
+    marginal: Marginal
+    noise: Noise | None
+    nodes: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        kernel: KernelLike,
+        target: Callable[[Point], Scalar],
+        marginal: Marginal | None = None,
+        noise: Noise | None = None,
+        *,
+        nodes: int | None = None,
+    ) -> None:
+        self.kernel = as_kernel(kernel)
+        self.target = wrap(target, Signature("target", ("point",), "scalar"))
+        self.marginal = Uniform() if marginal is None else require_marginal("marginal", marginal)
+        if not isinstance(noise, Noise | None):
+            raise TypeError(
+                "noise must be None or one of jaxcoef.noise, such as Gaussian(0.1) or "
+                f"Sampler(function), got {noise!r}"
+            )
+        self.noise = noise
+        default_nodes = 32768 if self.dim == 1 else 8192
+        self.nodes = default_nodes if nodes is None else checks.count("nodes", nodes, 1024)
+
+    @property
+    def dim(self) -> int:
+        return self.marginal.dim
+
+
+def require_problem(problem: Any) -> Problem:
+    if not isinstance(problem, Problem):
+        raise TypeError(f"problem must be a jaxcoef.Problem, got {type(problem).__name__}")
+    return problem
+
+
+def staged(problem: Problem, dtype: np.dtype) -> Problem:
+    return stage(problem, require_problem(problem).dim, dtype)
+
+
+def sample_size(name: str, size: Any) -> int:
+    size = checks.count(name, size)
+    # Blocks run a little past the last row, and Markov reads 44 bits of the index.
+    limit = min(np.iinfo(jnp.result_type(int)).max - 2**20, 2**44)
+    if size > limit:
+        raise ValueError(f"{name} must be at most {limit} in {checks.default_dtype()}, got {size}")
+    return size
+
+
+def sample(key: Array, problem: Problem, size: int) -> Sample:
+    """Draw `x` of shape `(size, d)` and `y` of shape `(size,)`.
+
+    Row `t`, counting from 1, is drawn from `rho_t`. A shorter sample is a prefix of a longer one,
+    and a float32 sample is the float64 one to within rounding.
+    """
+    dtype, size = checks.default_dtype(), sample_size("size", size)
+    key, problem = checks.random_key(key), staged(problem, dtype)
+    require_memory(
+        2 * size * (problem.dim + 2) * dtype.itemsize,
+        f"a sample of size {size}",
+        "sweep and LowRank stream their samples instead",
+    )
+    x, y = _sample(key, problem, size, dtype)
+    if not checks.is_traced(x, y) and not (np.isfinite(x).all() and np.isfinite(y).all()):
+        raise ValueError(f"problem gave a sample that is not finite: {Status.NOT_FINITE.advice}")
+    return x, y
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _sample(key: Array, problem: Problem, size: int, dtype: np.dtype) -> Sample:
+    rows = tile_rows(32 * problem.dim)
+    return map_rows(lambda index: draw(key, problem, index, dtype), jnp.arange(size), rows)
+
+
+def draw(key: Array, problem: Problem, indices: Int[Array, " T"], dtype: np.dtype) -> Sample:
+    """The rows of a sample at these indices, which count from 0."""
+
+    def one(index: Array) -> tuple[Point, Scalar]:
+        row = Row.of(key, index, dtype)
+        x = row.once(lambda: problem.marginal.draw(row.child(0)))
+        y = problem.target(x)
+        if problem.noise is not None:
+            y += problem.noise.draw(row.child(1), x)
+        return x, y
+
+    return jax.vmap(one)(indices)

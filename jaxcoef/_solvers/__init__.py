@@ -1,0 +1,1 @@
+"""The three solvers and the derivative rule they share."""

@@ -1,0 +1,68 @@
+"""What goes into a solver, and what comes out."""
+
+import abc
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from .._kernels.algebra import Kernel
+from .series import Series
+
+
+class Data(eqx.Module):
+    """A sample, of which the first `size` rows count. Later rows hold harmless values."""
+
+    x: Float[Array, "T d"]
+    y: Float[Array, "T outputs"]
+    weights: Float[Array, " T"] | None
+    size: Int[Array, ""]
+
+    def __init__(self, x: Array, y: Array, weights: Array | None, size: Array | int) -> None:
+        self.size = jnp.asarray(size)
+        counted = jnp.arange(len(x)) < size
+        self.x = jnp.where(counted[:, None], x, x[:1])
+        self.y = jnp.where(counted[:, None], y, 0)
+        self.weights = None if weights is None else jnp.where(counted, weights, 0)
+
+    @property
+    def counted(self) -> Float[Array, " T"]:
+        return (jnp.arange(len(self.x)) < self.size).astype(self.x.dtype)
+
+
+class Solution(NamedTuple):
+    coef: Float[Array, "lams outputs T"]
+    status: Int[Array, " lams"]
+    approximation: Float[Array, " lams"]
+    # A form of the fitted functions that is cheaper than the sum over centres.
+    series: Series | None = None
+
+
+class Job(NamedTuple):
+    """The shape of a request, from which its cost follows."""
+
+    size: int
+    dim: int
+    dtype: np.dtype
+    smallest_lam: float
+    outputs: int = 1
+    replicates: int = 1
+
+
+class Solver(eqx.Module):
+    @abc.abstractmethod
+    def solve(self, kernel: Kernel, data: Data, lam: Float[Array, " lams"]) -> Solution: ...
+
+    @abc.abstractmethod
+    def memory(self, job: Job) -> float:
+        """Roughly the bytes that one replicate needs."""
+
+    @abc.abstractmethod
+    def seconds(self, job: Job) -> float:
+        """Roughly the time that one replicate takes, from a count of operations."""
+
+    @property
+    def hours_allowed(self) -> float:
+        return np.inf

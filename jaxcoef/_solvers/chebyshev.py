@@ -1,0 +1,136 @@
+"""Chebyshev polynomials on a box: piecewise in one dimension, a tensor product in more.
+
+A product of two of them is the mean of two others, `T_a T_b = (T_(a+b) + T_|a-b|) / 2`, so a
+sample's `2 n` sums give all `n**2` entries of its Gram matrix. Pieces keep `n` small however fine
+the kernel is.
+"""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+from numpy.polynomial import chebyshev, legendre
+
+from .._core.numerics import einsum, matmul
+from .._kernels.gram import Points
+
+Coefficients = Float[Array, "terms functions"]
+
+
+class Chebyshev(eqx.Module):
+    low: Float[Array, " d"]
+    high: Float[Array, " d"]
+    # Polynomials per axis, on each panel. Only one-dimensional bases have several panels.
+    orders: tuple[int, ...] = eqx.field(static=True)
+    panels: int = eqx.field(static=True, default=1)
+
+    @property
+    def terms(self) -> int:
+        return self.panels * math.prod(self.orders)
+
+    def contains(self, x: Points) -> Bool[Array, " n"]:
+        return ((x >= self.low[None]) & (x <= self.high[None])).all(1)
+
+    def quadrature(self, oversampling: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """Gauss nodes in the unit cube, and weights that sum to 1."""
+        rules = [legendre.leggauss(oversampling * order) for order in self.orders]
+        starts = np.arange(self.panels)[:, None]
+        axes = [((starts + (z + 1) / 2) / self.panels).ravel() for z, _ in rules]
+        weights = np.ones(1)
+        for _, w in rules:
+            weights = np.kron(weights, np.tile(w, self.panels) / (2 * self.panels))
+        return np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(len(weights), -1), weights
+
+    def place(self, unit: np.ndarray) -> Points:
+        """Points of the unit cube, moved into the box."""
+        x = self.low[None] + unit.astype(self.low.dtype) * (self.high - self.low)[None]
+        return jnp.minimum(x, self.high[None])
+
+    def project(self, values: Float[Array, "nodes functions"], oversampling: int = 1) -> Coefficients:
+        """The nearest series, in mean square, to functions given at the quadrature nodes."""
+        values = values.reshape(self.panels, *(oversampling * n for n in self.orders), -1)
+        for axis, order in enumerate(self.orders, 1):
+            z, w = legendre.leggauss(oversampling * order)
+            fitter = np.linalg.pinv(np.sqrt(w)[:, None] * chebyshev.chebvander(z, order - 1))
+            fitter = (fitter * np.sqrt(w)).astype(values.dtype)
+            values = jnp.moveaxis(matmul(jnp.moveaxis(values, axis, -1), fitter.T), -1, axis)
+        return values.reshape(self.terms, -1)
+
+    def evaluate(self, coefficients: Coefficients, x: Points) -> Float[Array, "n functions"]:
+        panel, z = self._locate(x)
+        factors = list(map(_polynomials, z, self.orders))
+        if self.panels == 1:
+            return einsum("an,af->nf", _tensor_product(factors), coefficients)
+        local = coefficients.reshape(self.panels, self.orders[0], -1)
+        return sum(t[:, None] * local[panel, a] for a, t in enumerate(factors[0]))
+
+    def sums(self, x: Points, values: Float[Array, "k n"], squared: bool) -> Array:
+        """`sum_t values[:, t] * T_a(x_t)`, for every term or for every term of their products."""
+        orders = tuple(2 * n - 1 for n in self.orders) if squared else self.orders
+        panel, z = self._locate(x)
+        if self.panels == 1:
+            *leading, last = map(_polynomials, z, orders)
+            sums = einsum("an,bn->ab", _tensor_product([values, *leading]), last)
+            return sums.reshape(len(values), 1, *orders)
+        # Powers cost half as much, and lose nothing: on a short panel, high degrees weigh little.
+        terms = values.T[:, :, None] * _powers(z[0], orders[0])[:, None, :]
+        sums = jax.ops.segment_sum(terms, panel, self.panels, mode="promise_in_bounds")
+        return einsum("pkb,ab->kpa", sums, _in_powers(orders[0]).astype(sums.dtype))
+
+    def gram(self, sums: Array, coefficients: Coefficients) -> Float[Array, "functions functions"]:
+        """The sums of products of pairs of series, from one row of `sums(..., squared=True)`."""
+        for order in self.orders:
+            a, b = np.indices((order, order))
+            last = jnp.moveaxis(sums, 1, -1)
+            sums = (last[..., a + b] + last[..., abs(a - b)]) / 2
+        dim = len(self.orders)
+        local = sums.transpose(0, *range(1, 2 * dim, 2), *range(2, 2 * dim + 1, 2))
+        terms = math.prod(self.orders)
+        images = einsum(
+            "pab,pbr->par",
+            local.reshape(self.panels, terms, terms),
+            coefficients.reshape(self.panels, terms, -1),
+        )
+        return einsum("ar,as->rs", coefficients, images.reshape(coefficients.shape))
+
+    def _locate(self, x: Points) -> tuple[Int[Array, " n"], Float[Array, "d n"]]:
+        """Each point's panel, and its coordinates there, in [-1, 1]."""
+        unit = (x - self.low[None]) / (self.high - self.low)[None]
+        # Points outside are flagged by the caller; here they must only stay harmless.
+        unit = jnp.where((unit < 0) | (unit > 1), 0, unit) * self.panels
+        panel = jnp.clip(unit[:, 0].astype(jnp.int32), 0, self.panels - 1)
+        return panel, 2 * (unit.T - panel[None].astype(x.dtype)) - 1
+
+
+def _powers(z: Float[Array, " n"], order: int) -> Float[Array, "n order"]:
+    degree, square, result = np.arange(order)[None], z[:, None], jnp.ones((), z.dtype)
+    for place in range((order - 1).bit_length()):
+        result, square = result * jnp.where(degree >> place & 1 == 1, square, 1), square**2
+    return result
+
+
+def _in_powers(order: int) -> np.ndarray:
+    """Row `a` holds the coefficients of `T_a` in powers."""
+    return np.array([np.pad(chebyshev.cheb2poly(row), (0, order))[:order] for row in np.eye(order)])
+
+
+def _polynomials(z: Float[Array, " n"], order: int) -> Float[Array, "order n"]:
+    """Each degree from its binary digits, by the doubling formulas: one fused loop, not `order`."""
+    degree, z = np.arange(order)[:, None], z[None]
+    this, above = jnp.ones_like(z), z
+    for place in reversed(range(max(order - 1, 1).bit_length())):
+        is_set = degree >> place & 1 == 1
+        odd, even = 2 * this * above - z, 2 * jnp.where(is_set, above, this) ** 2 - 1
+        this, above = jnp.where(is_set, odd, even), jnp.where(is_set, even, odd)
+    return this
+
+
+def _tensor_product(factors: list[Array]) -> Array:
+    product = factors[0]
+    for factor in factors[1:]:
+        product = (product[:, None] * factor[None]).reshape(-1, factor.shape[1])
+    return product

@@ -1,0 +1,220 @@
+"""Expanding a kernel on a box, and checking the expansion.
+
+The host finds a basis and the few directions `psi` in it that matter. Compiled code then takes
+`phi(x)` as the integral of `k(x, u) psi(u)` and measures what is left out, for the kernel that it
+is given. So derivatives reach the kernel's parameters, and a changed kernel cannot slip through.
+"""
+
+import math
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.fft
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._core.hardware import tile_rows
+from .._core.numerics import einsum, matmul
+from .._core.transforms import map_rows
+from .._kernels.algebra import Kernel
+from .._kernels.gram import by_coordinate, gram_matrix, gram_tile
+from .chebyshev import Chebyshev, Coefficients
+from .factors import ChebyshevFactors
+from .moments import FLOOR
+from .series import ChebyshevSeries
+
+Box = tuple[np.ndarray, np.ndarray]
+
+MAX_DIM = 3
+MAX_TERMS = 6400
+MAX_RANK = 1536
+# An expansion off by `error` moves predictions by about `error / sqrt(lam)`, at most this much.
+_ACCURACY = {8: 1e-6, 4: 1e-3}
+# The best that an expansion can do, relative to the kernel's size.
+_ROUNDING = {8: 2e-14, 4: 2e-6}
+_PANEL_ORDER = 12
+_FIBRE_NODES = 1024
+_PROBES = 1024
+_OVERSAMPLING = 8
+
+
+class NotExpandableError(ValueError):
+    """No expansion of an allowed size is accurate enough."""
+
+
+class Expansion(eqx.Module):
+    basis: Chebyshev
+    # Orthonormal under the uniform law on the box.
+    psi: Coefficients
+    # Rough kernels are judged against a coarser expansion instead of pair by pair.
+    rough: bool = eqx.field(static=True, default=False)
+
+    def factors(self, kernel: Kernel) -> ChebyshevFactors:
+        unit, weights = self.basis.quadrature()
+        nodes = self.basis.place(unit)
+        psi = ChebyshevSeries(self.psi, self.basis)
+        weighted = psi(nodes) * weights[:, None].astype(nodes.dtype)
+        integrals = matmul(_at_nodes(kernel, self.basis, self.rough), weighted)
+        phi = ChebyshevSeries(self.basis.project(integrals), self.basis)
+        error, largest = _check(*lax.stop_gradient((kernel, phi, psi)))
+        bits = nodes.dtype.itemsize
+        limit = 0 * error if self.rough else (error / _ACCURACY[bits]) ** 2
+        return ChebyshevFactors(jnp.maximum(limit, FLOOR[bits] * largest**2), phi, psi)
+
+
+def _check(kernel: Kernel, phi: ChebyshevSeries, psi: ChebyshevSeries) -> tuple[Array, Array]:
+    """The expansion's largest error and the kernel's largest value, on millions of pairs.
+
+    The pairs include the diagonal and the corners. Points are spread evenly, since random ones
+    leave gaps for a narrow feature to hide in.
+    """
+    dim = len(phi.basis.orders)
+    corners = np.indices((2,) * dim).reshape(dim, -1).T
+    count = _PROBES * (2 if dim == 1 else 1)
+    probes = phi.basis.place(np.concatenate([corners, _spread(count - len(corners), dim)]))
+    right, centres = psi(probes), by_coordinate(probes)
+
+    def worst(rows: tuple[Array, Array]) -> tuple[Array, Array]:
+        exact = gram_tile(kernel, rows[0], centres)
+        expanded = lax.optimization_barrier(einsum("nr,mr->nm", rows[1], right))
+        return jnp.abs(exact - expanded).max(1), jnp.abs(exact).max(1)
+
+    errors, values = map_rows(worst, (probes, phi(probes)), 128)
+    return errors.max(), values.max()
+
+
+def _spread(count: int, dim: int) -> np.ndarray:
+    """A lattice in the unit cube: equal steps along one axis, irrational ones along the others."""
+    steps = np.array([1 / count, math.sqrt(2), math.sqrt(3)])[:dim]
+    return (np.arange(count)[:, None] + 0.5) * steps % 1
+
+
+def expand_smooth(kernel: Kernel, box: Box, dtype: np.dtype, lam: float, exact_coef: bool) -> Expansion:
+    """An expansion that serves every `lam` from this one up.
+
+    Coefficients are more sensitive than predictions, by a factor `1 / sqrt(lam)`. `exact_coef`
+    aims at them too.
+    """
+    dim, bits = len(box[0]), dtype.itemsize
+    if dim > MAX_DIM:
+        raise NotExpandableError(f"it expands kernels in up to {MAX_DIM} dimensions, not {dim}")
+    spectra, largest = _spectra(kernel, box, dtype)
+    if lam < FLOOR[bits] * largest**2:
+        raise NotExpandableError(
+            f"in {dtype} it needs lam >= {FLOOR[bits] * largest**2:.2g} for this kernel, got {lam:.2g}"
+        )
+    allowed = _ACCURACY[bits] * math.sqrt(lam) / largest
+    aims = [allowed / 30, allowed / 300]
+    if dim == 1 or exact_coef:
+        aims.insert(0, 0.0 if dim == 1 else allowed / 30 * min(1, math.sqrt(lam) / largest))
+    reason = "the kernel has a kink or a narrow feature"
+    for attempt, aim in enumerate(aims):
+        aim = max(aims[0] if dim == 1 else aim, _ROUNDING[bits])
+        orders = tuple(int(np.flatnonzero(s > aim * largest).max(initial=0)) + 2 for s in spectra)
+        if max(orders) > 0.9 * _FIBRE_NODES:
+            break
+        if dim == 1:
+            basis = _basis(box, dtype, (_PANEL_ORDER,), 2**attempt * (orders[0] // 3 + 2))
+        else:
+            basis = _basis(box, dtype, orders)
+        if basis.terms > MAX_TERMS:
+            reason = f"the kernel needs more than {MAX_TERMS} terms"
+            continue
+        try:
+            expansion = Expansion(basis, _directions(kernel, basis, cutoff=aim * largest / 30))
+        except NotExpandableError as error:
+            reason = str(error)
+            continue
+        if factorize(expansion, kernel).smallest_lam <= lam:
+            return expansion
+    raise NotExpandableError(reason)
+
+
+def expand_like(kernel: Kernel, expansion: Expansion, others: list[Expansion]) -> Expansion:
+    """A smooth expansion, enlarged to the shape of the largest, so that all share one program."""
+    orders = tuple(map(max, zip(*(e.basis.orders for e in others), strict=True)))
+    panels = max(e.basis.panels for e in others)
+    basis = Chebyshev(expansion.basis.low, expansion.basis.high, orders, panels)
+    rank = max(e.psi.shape[1] for e in others)
+    if (basis.terms, rank) == expansion.psi.shape or basis.terms > MAX_TERMS:
+        return expansion
+    return Expansion(basis, _directions(kernel, basis, rank=rank))
+
+
+def expand_rough(kernel: Kernel, box: Box, dtype: np.dtype, rank: int) -> Expansion:
+    """The leading `rank` directions in one dimension, with one quadratic piece for each."""
+    basis = _basis(box, dtype, (3,), rank)
+    return Expansion(basis, _directions(kernel, basis, rank=rank, rough=True), rough=True)
+
+
+factorize = jax.jit(Expansion.factors)
+
+
+def _basis(box: Box, dtype: np.dtype, orders: tuple[int, ...], panels: int = 1) -> Chebyshev:
+    low, high = (jnp.asarray(np.asarray(corner, dtype)) for corner in box)
+    return Chebyshev(low, high, orders, panels)
+
+
+def _spectra(kernel: Kernel, box: Box, dtype: np.dtype) -> tuple[list[np.ndarray], float]:
+    """Per axis, the largest Chebyshev coefficient of each degree along lines through the box."""
+    low, high = box
+    angles = np.pi * (np.arange(_FIBRE_NODES) + 0.5) / _FIBRE_NODES
+    others = low + (high - low) * np.concatenate([_spread(62, len(low)), np.indices((2,)).T + 0 * low])
+    spectra, largest = [], 0.0
+    for axis in range(len(low)):
+        lines = np.repeat(others[:: 64 if len(low) == 1 else 7, None], _FIBRE_NODES, 1)
+        lines[..., axis] = low[axis] + (high - low)[axis] * (1 + np.cos(angles)) / 2
+        values = np.asarray(_both_ways(kernel, lines.astype(dtype), others.astype(dtype)), float)
+        if not np.isfinite(values).all():
+            raise NotExpandableError("the kernel is NaN or infinite somewhere in the box")
+        spectra.append(np.abs(scipy.fft.dct(values, axis=1)).max((0, 2)) / _FIBRE_NODES)
+        largest = max(largest, np.abs(values).max())
+    return spectra, largest or 1e-100
+
+
+@jax.jit
+def _both_ways(kernel: Kernel, lines: Array, others: Array) -> Array:
+    x = lines.reshape(-1, lines.shape[-1])
+    values = jnp.hstack([gram_matrix(kernel, x, others), gram_matrix(kernel, others, x).T])
+    return values.reshape(*lines.shape[:2], -1)
+
+
+def _directions(
+    kernel: Kernel, basis: Chebyshev, *, cutoff: float = 0, rank: int = 0, rough: bool = False
+) -> Coefficients:
+    """The kernel's first `rank` right singular functions, or else those above `cutoff`."""
+    root = np.sqrt(basis.quadrature()[1])
+    matrix = np.asarray(_at_nodes(kernel, basis, rough), float) * root * root[:, None]
+    rng = np.random.default_rng(0)
+    noise = 4 * np.finfo(basis.low.dtype).eps
+    # A random sketch half as wide again as the rank finds it reliably.
+    for width in [2 * rank] if rank else [96, 384, 1152, MAX_RANK * 3 // 2]:
+        width = min(width, len(matrix))
+        span = np.linalg.qr(matrix @ rng.standard_normal((len(matrix), width)))[0]
+        vectors, values, _ = np.linalg.svd(matrix.T @ span, full_matrices=False)
+        found = rank or max(1, np.count_nonzero(values > max(cutoff, noise * values[0])))
+        if found <= MAX_RANK and (found <= width * 2 // 3 or width == len(matrix)):
+            return _project(basis, (vectors[:, :found] / root[:, None]).astype(basis.low.dtype))
+    raise NotExpandableError(f"the kernel's rank is above {MAX_RANK}")
+
+
+_project = jax.jit(Chebyshev.project)
+
+
+@partial(jax.jit, static_argnums=2)
+def _at_nodes(kernel: Kernel, basis: Chebyshev, rough: bool) -> Float[Array, "terms terms"]:
+    """The kernel on the basis's nodes. A rough one is first projected in its centre, since a node
+    on its kink would otherwise count for a whole interval."""
+    nodes = basis.place(basis.quadrature()[0])
+    if not rough:
+        return gram_matrix(kernel, nodes, nodes)
+    centres = by_coordinate(basis.place(basis.quadrature(_OVERSAMPLING)[0]))
+
+    def smoothed(tile: Array) -> Array:
+        coefficients = basis.project(gram_tile(kernel, tile, centres).T, _OVERSAMPLING)
+        return basis.evaluate(coefficients, nodes).T
+
+    return map_rows(smoothed, nodes, tile_rows(centres.size))

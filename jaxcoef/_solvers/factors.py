@@ -1,0 +1,130 @@
+"""A kernel written as `phi(x) @ psi(u)`, and the sums over a sample that a fit needs of it."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .._core.hardware import on_cpu
+from .._core.numerics import einsum, matmul
+from .._core.status import Status, first_failure, flag
+from .._kernels.gram import Points
+from .derivative import Lams, Path, solve
+from .moments import Moments
+from .series import ChebyshevSeries, FeatureSeries, Series
+
+
+class Block(NamedTuple):
+    x: Points
+    # Rows: the weight of each point in the loss and, if that differs, 1 where it counts at all.
+    weights: Float[Array, "one_or_two n"]
+    weighted_y: Float[Array, "outputs n"]
+
+
+class Sums(NamedTuple):
+    """What is kept of a sample. Sums over blocks add."""
+
+    squares: Array
+    cross: Array
+    outside: Float[Array, ""]
+
+
+class Factors(eqx.Module):
+    phi: eqx.AbstractVar[Series]
+    psi: eqx.AbstractVar[Series]
+    # Below this, the error of the expansion would show in the fit.
+    smallest_lam: Float[Array, ""]
+
+    @abc.abstractmethod
+    def sums(self, block: Block) -> Sums: ...
+
+    @abc.abstractmethod
+    def moments(self, sums: Sums) -> Moments: ...
+
+    @property
+    @abc.abstractmethod
+    def block_rows(self) -> int: ...
+
+    def solve(self, sums: Sums, size: Array, lam: Lams) -> tuple[Path, Path, Int[Array, " lams"]]:
+        """The weights of `psi` in `T` times the coefficients, and of `phi` in the fitted function."""
+        moments = self.moments(jax.tree.map(lambda total: total / size.astype(total.dtype), sums))
+        t, status = solve(moments, lam)
+        status = first_failure(
+            flag(jnp.isnan(self.smallest_lam), Status.NOT_FINITE),
+            flag((sums.outside > 0) & (status != Status.NOT_FINITE), Status.OUTSIDE_BOX),
+            status,
+            flag(lam < self.smallest_lam, Status.BELOW_EXPANSION),
+        )
+        return t, matmul(t, moments.right), status
+
+
+class ExactFactors(Factors):
+    """A finite-rank kernel's own features. A point costs `rank**2`."""
+
+    phi: FeatureSeries
+    psi: FeatureSeries
+
+    def sums(self, block: Block) -> Sums:
+        phi, psi = jax.vmap(self.phi.kernel.features)(block.x)
+        left = einsum("nr,ns->rs", phi, phi * block.weights[0][:, None])
+        right = einsum("nr,ns->rs", psi, psi * block.weights[-1][:, None])
+        return Sums(jnp.stack([left, right]), matmul(block.weighted_y, phi), jnp.zeros((), phi.dtype))
+
+    def moments(self, sums: Sums) -> Moments:
+        return Moments(sums.squares[0], sums.squares[1], sums.cross)
+
+    @property
+    def block_rows(self) -> int:
+        return _block_rows(len(self.phi.coefficients))
+
+
+class ChebyshevFactors(Factors):
+    """An expansion on a box. A point's cost does not depend on the rank."""
+
+    phi: ChebyshevSeries
+    psi: ChebyshevSeries
+
+    def sums(self, block: Block) -> Sums:
+        basis = self.phi.basis
+        return Sums(
+            basis.sums(block.x, block.weights, squared=True),
+            basis.sums(block.x, block.weighted_y, squared=False),
+            jnp.where(basis.contains(block.x), 0, block.weights[-1]).sum(),
+        )
+
+    def moments(self, sums: Sums) -> Moments:
+        basis = self.phi.basis
+        return Moments(
+            basis.gram(sums.squares[0], self.phi.coefficients),
+            basis.gram(sums.squares[-1], self.psi.coefficients),
+            matmul(sums.cross.reshape(len(sums.cross), -1), self.phi.coefficients),
+        )
+
+    @property
+    def block_rows(self) -> int:
+        orders = self.phi.basis.orders
+        return _block_rows((2 * max(orders)) ** max(len(orders) - 1, 1))
+
+
+def _block_rows(row_length: int) -> int:
+    if on_cpu():
+        return max(256, min(4096, 2**20 // row_length))
+    return max(256, min(2**18, 2**24 // row_length))
+
+
+def accumulate(term: Callable[[Array], Any], count: Array | int) -> Any:
+    """`term(0) + ... + term(count - 1)`, compensated so that float32 survives a billion draws."""
+
+    def add(index: Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        total, lost = state
+        addend = jax.tree.map(jnp.add, jax.checkpoint(term, prevent_cse=False)(index), lost)
+        new = jax.tree.map(jnp.add, total, addend)
+        return new, jax.tree.map(lambda a, n, t: a - (n - t), addend, new, total)
+
+    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, jnp.zeros((), int)))
+    return lax.fori_loop(0, count, add, (zero, zero))[0]

@@ -1,0 +1,161 @@
+"""One Golub-Kahan run that solves `(A'A + lam) t = g` for every `lam`.
+
+The run builds orthonormal rows `V` and a bidiagonal `B`, with `V A'A V' = B'B`. Givens rotations
+give the bidiagonal `R` with `R'R = B'B + lam`, one row a step, without forming `B'B`, whose
+rounding would swamp a small `lam`. Then `t = V' R^-1 R^-T e1 |g|`.
+
+Only `V` is reorthogonalized. That keeps `B` exact for a matrix within rounding of `A`, and
+it lets one pass over `A` give both products of a step.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .._core.numerics import matmul, nonzero
+from .._core.transforms import any_in_batch
+from .operator import Vector
+
+ThereAndBack = Callable[[Vector, Vector], tuple[Vector, Vector]]
+Lams = Float[Array, " lams"]
+
+# Most runs end within the first capacity, and so never touch the memory of the later ones.
+_CAPACITIES = (128, 1024)
+
+
+class _State(NamedTuple):
+    steps: Int[Array, ""]
+    basis: Float[Array, "capacity T"]
+    # The next right vector, and the last left vector times the next diagonal entry of `B`.
+    v: Vector
+    scaled_u: Vector
+    # By row of `R`: the diagonal, the superdiagonal, and `R^-T e1`.
+    triangle: Float[Array, "capacity 3 lams"]
+    # The square of the diagonal entry that the next rotation starts from.
+    pending: Lams
+    # The residual of the normal equations, over `|g|`.
+    residual: Lams
+
+
+def golub_kahan(
+    there_and_back: ThereAndBack,
+    g: Vector,
+    u: Vector | None,
+    lam: Lams,
+    threshold: Lams,
+    count: int,
+    max_steps: int,
+    stride: int,
+) -> tuple[Float[Array, "count lams T"], Bool[Array, " lams"]]:
+    """`(A'A + lam)^-k g` for `k = 1, ..., count`, and whether each `lam` converged.
+
+    Args:
+        there_and_back: the products with `A`, whose norm must be at most 1.
+        g: the right-hand side, with entries of moderate size.
+        u: the unit vector with `g = A' u`, if known. Starting from it solves a least-squares
+            problem rather than its normal equations.
+        lam: the shifts.
+        threshold: the relative residual at which each `lam` stops.
+        count: the highest power.
+        max_steps: the most steps.
+        stride: the steps between tests for convergence, at each of which a GPU waits for its host.
+    """
+    length = jnp.linalg.norm(g)
+    diagonal = 0 * length if u is None else length
+    state = _State(
+        steps=jnp.zeros((), jnp.int32),
+        basis=jnp.zeros_like(g, shape=(0, len(g))),
+        v=g / nonzero(length),
+        scaled_u=jnp.zeros_like(g) if u is None else diagonal * u,
+        triangle=jnp.zeros_like(lam, shape=(0, 3, len(lam))),
+        pending=jnp.zeros_like(lam) + diagonal**2,
+        residual=jnp.ones_like(lam),
+    )
+
+    def is_open(state: _State) -> Bool[Array, " lams"]:
+        return jnp.abs(state.residual) > threshold
+
+    def advance(state: _State) -> _State:
+        return lax.fori_loop(0, stride, lambda _, s: _step(there_and_back, lam, s), state)
+
+    def run(state: _State, capacity: int, *later: int) -> tuple[Array, Array]:
+        state = lax.while_loop(
+            lambda s: (s.steps < capacity) & any_in_batch(is_open(s)),
+            advance,
+            _grow(state, -(-capacity // stride) * stride),
+        )
+
+        def finish() -> tuple[Array, Array]:
+            solutions = matmul(_projected_powers(state.triangle, count), state.basis)
+            return length * solutions, ~is_open(state)
+
+        if not later:
+            return finish()
+        return lax.cond(any_in_batch(is_open(state)), lambda: run(state, *later), finish)
+
+    return run(state, *(c for c in _CAPACITIES if 2 * c <= max_steps), max_steps)
+
+
+def _grow(state: _State, capacity: int) -> _State:
+    extra = capacity - len(state.basis)
+    return state._replace(
+        basis=jnp.pad(state.basis, ((0, extra), (0, 0))),
+        triangle=jnp.pad(state.triangle, ((0, extra), (0, 0), (0, 0))),
+    )
+
+
+def _step(there_and_back: ThereAndBack, lam: Lams, state: _State) -> _State:
+    basis = lax.dynamic_update_index_in_dim(state.basis, state.v, state.steps, 0)
+    p, back = there_and_back(state.v, -state.scaled_u)
+    b, over_b = _length(p)
+    q = back * over_b - b * state.v
+    # One pass is not enough once the new direction is nearly spent.
+    for _ in range(2):
+        q = q - matmul(matmul(basis, q), basis)
+    a, over_a = _length(q)
+    a, over_a = jnp.where(b == 0, 0, a), jnp.where(b == 0, 0, over_a)
+
+    damped = state.pending + lam
+    diagonal = jnp.sqrt(damped + b**2)
+    upper, forward = a * b / diagonal, state.residual / diagonal
+    row = jnp.stack([diagonal, upper, forward])
+    return _State(
+        steps=state.steps + 1,
+        basis=basis,
+        v=q * over_a,
+        scaled_u=p * (a * over_b),
+        triangle=lax.dynamic_update_index_in_dim(state.triangle, row, state.steps, 0),
+        pending=a**2 * damped / diagonal**2,
+        residual=-upper * forward,
+    )
+
+
+def _length(vector: Vector) -> tuple[Array, Array]:
+    """A length and its inverse. At rounding level both are 0: the Krylov space is complete."""
+    length = jnp.sqrt(matmul(vector, vector))
+    spent = length <= jnp.finfo(vector.dtype).eps
+    return jnp.where(spent, 0, length), jnp.where(spent, 0, 1 / nonzero(length))
+
+
+def _projected_powers(triangle: Array, count: int) -> Float[Array, "count lams capacity"]:
+    diagonal, upper, forward = nonzero(triangle[:, 0]), triangle[:, 1], triangle[:, 2]
+    # The last superdiagonal entry joins a row that the run never made.
+    upper = jnp.where(jnp.roll(triangle[:, 0], -1, 0) == 0, 0, upper).at[-1].set(0)
+
+    def substitute(coupling: Array, values: Array, reverse: bool) -> Array:
+        def row(last: Array, entries: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            pivot, link, value = entries
+            new = (value - link * last) / pivot
+            return new, new
+
+        start = jnp.zeros_like(values[0])
+        return lax.scan(row, start, (diagonal, coupling, values), reverse=reverse)[1]
+
+    powers = [substitute(upper, forward, reverse=True)]
+    for _ in range(count - 1):
+        forward = substitute(jnp.roll(upper, 1, 0), powers[-1], reverse=False)
+        powers.append(substitute(upper, forward, reverse=True))
+    return jnp.stack(powers).swapaxes(1, 2)

@@ -1,0 +1,74 @@
+"""The fit from a sample's moments, for a kernel `phi(x) @ psi(u)`.
+
+With the means `G = phi phi'`, `H = psi psi'` and `b = phi y`, solve `(G H + lam) t = b`. The
+coefficient of centre `u` is then `psi(u) @ t / T`, and the fitted function is `phi(x) @ H t`.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._core.numerics import matmul, nonzero
+from .._core.status import Status, first_failure, flag
+from .._core.transforms import one_at_a_time_on_cpu
+from .derivative import Lams, Path, Powers, System
+
+# Moments square the condition number, so rounding moves predictions by up to eps * scale / lam.
+# These floors on lam / scale, by bytes per number, keep that under 1e-6 and 1e-3.
+FLOOR = {8: 1e-10, 4: 1e-4}
+
+
+class Moments(System):
+    left: Float[Array, "rank rank"]
+    right: Float[Array, "rank rank"]
+    cross: Float[Array, "outputs rank"]
+
+    def rhs(self) -> Float[Array, "outputs rank"]:
+        return self.cross
+
+    def apply(self, t: Float[Array, " rank"]) -> Float[Array, " rank"]:
+        return matmul(self.left, matmul(self.right, t))
+
+    def powers(self, lam: Lams, count: int) -> Powers:
+        eigenvalues, root, inverse_root = self._diagonalize()
+        terms = [matmul(self.cross, root)[None]]
+        for _ in range(count):
+            terms.append(terms[-1] / (eigenvalues[None, None] + lam[:, None, None]))
+        scale = matmul(jnp.diag(self.left), jnp.diag(self.right))
+        finite = jnp.isfinite(scale) & jnp.isfinite(self.cross).all()
+        status = first_failure(
+            flag(~finite | jnp.isnan(eigenvalues).any(), Status.NOT_FINITE),
+            flag(lam < FLOOR[lam.dtype.itemsize] * scale, Status.BELOW_EXPANSION),
+        )
+        path = jnp.stack(terms[1:])
+        return matmul(path, inverse_root.T), status
+
+    def inverse(self, values: Path, lam: Lams) -> Path:
+        # Woodbury's identity, which unlike `inverse_root` keeps the part that H annihilates.
+        eigenvalues, root, _ = self._diagonalize()
+        lam = lam[:, None, None]
+        filtered = matmul(matmul(values, root) / (eigenvalues[None, None] + lam), root.T)
+        return (values - matmul(filtered, self.left)) / lam
+
+    def inverse_transposed(self, values: Path, lam: Lams) -> Path:
+        return jax.vjp(lambda values: self.inverse(values, lam), values)[1](values)[0]
+
+    def _diagonalize(self) -> tuple[Array, Array, Array]:
+        """`s`, `R` and the pseudo-inverse of `R'`, where `R R' = H` and `R' G R = diag(s)`.
+
+        `H` is singular for few or crowded points, which rules out a Cholesky factor.
+        """
+        units = jnp.sqrt(nonzero(jnp.abs(jnp.diag(self.right))))[:, None]
+        h, vectors = _eigh(self.right / units / units.T)
+        kept = h > jnp.finfo(h.dtype).eps * h[-1]
+        lengths = jnp.sqrt(jnp.where(kept, h, 1))[None]
+        vectors = jnp.where(kept[None], vectors, 0)
+        root = units * vectors * lengths
+        s, rotation = _eigh(matmul(root.T, matmul(self.left, root)))
+        return s, matmul(root, rotation), matmul(vectors / lengths / units, rotation)
+
+
+def _eigh(matrix: Array) -> tuple[Array, Array]:
+    # LAPACK may never return from a NaN; the status reports it.
+    values, vectors = one_at_a_time_on_cpu(jnp.linalg.eigh, jnp.nan_to_num(matrix, posinf=0, neginf=0))
+    return values, vectors

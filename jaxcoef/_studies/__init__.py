@@ -1,0 +1,1 @@
+"""Host-side drivers and their results."""

@@ -1,0 +1,112 @@
+"""A study as text, as CSV and as labelled arrays. `study` is a `Sweep` throughout."""
+
+import csv
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .storage import atomically
+
+
+def aligned(rows: list[list[str]], left: int = 0) -> str:
+    """Columns of text; the first `left` are flush left, and the rest flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if index < left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    )
+
+
+def table(study: Any) -> str:
+    """One row for each size, and the best `lam` of each schedule."""
+    columns = [["T", *map(str, study.sizes)]]
+    for name in dict.fromkeys(study.names):
+        part = study.schedule(name)
+        columns += _best_columns(part, name or ("error" if study.finite_variance else "median"))
+    columns.append(["solver", *study.solvers])
+    body = aligned([list(row) for row in zip(*columns, strict=True)])
+    statistic = "mean ± standard error" if study.finite_variance else "median (infinite variance)"
+    lines = [f"L2 error, {statistic} of {study.replicates} replicates", body]
+    if any(cell.endswith("*") for column in columns for cell in column[1:]):
+        lines.append("* at an end of its grid")
+    if study.status.any():
+        lines.append(f"{np.count_nonzero(study.status)} cells hold a failed fit; see .ok and .status")
+    return "\n".join(lines)
+
+
+def _best_columns(study: Any, title: str) -> list[list[str]]:
+    best = np.arange(len(study.sizes)), study.best_column
+    several = study.lams.shape[1] > 1
+    at_end = (study.best_lam == study.lams.min(1)) | (study.best_lam == study.lams.max(1))
+    lams = [
+        f"{lam:.2e}" + ("*" if edge else " ") * several
+        for lam, edge in zip(study.best_lam, at_end, strict=True)
+    ]
+    errors = [
+        f"{value:.4g}" + ("" if np.isnan(stderr) else f" ± {stderr:.1e}")
+        for value, stderr in zip(study.typical[best], study.stderr[best], strict=True)
+    ]
+    columns = [["best lam" if several else "lam", *lams], [title, *errors]]
+    if study.approximation.any():
+        columns.append(["approx.", *(f"{value:.1e}" for value in study.approximation[best])])
+    return columns
+
+
+def to_csv(studies: Mapping[str, Any], path: str | os.PathLike) -> None:
+    extras = list(next(iter(studies.values())).extras)
+    with atomically(path, "w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(["problem", "replicate", "size", "schedule", "lam", "error", *extras])
+        for name, study in studies.items():
+            cells = [
+                (size, _as_text(schedule), lam)
+                for size, lams in zip(study.sizes.tolist(), study.lams.tolist(), strict=True)
+                for schedule, lam in zip(study.names, lams, strict=True)
+            ]
+            arrays = [study.errors, *(study.extras[extra].values for extra in extras)]
+            for replicate in range(study.replicates):
+                values = np.stack([array[replicate].ravel() for array in arrays], 1).tolist()
+                writer.writerows(
+                    (_as_text(name), replicate, *cell, *row)
+                    for cell, row in zip(cells, values, strict=True)
+                )
+
+
+def _as_text(name: str) -> str:
+    """A spreadsheet would run a name that starts like a formula."""
+    return "'" + name if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
+
+
+def to_xarray(study: Any) -> Any:
+    import xarray  # Optional.
+
+    fixed = not any(study.names) and (study.lams == study.lams[0]).all()
+    cell = ("size", "lam" if fixed else "column")
+    variables = {"errors": study.errors} | {n: extra.values for n, extra in study.extras.items()}
+    summaries = {name: getattr(study, name) for name in ("mean", "stderr", "approximation")}
+    coordinates = {"replicate": np.arange(study.replicates), "size": study.sizes}
+    if fixed:
+        coordinates["lam"] = study.lams[0]
+    else:
+        coordinates |= {"lam": (cell, study.lams), "schedule": ("column", list(study.names))}
+    return xarray.Dataset(
+        {name: (("replicate", *cell), values) for name, values in variables.items()}
+        | {name: (cell, values) for name, values in summaries.items()}
+        | {"solver": ("size", list(study.solvers))},
+        coordinates,
+        {k: v if isinstance(v, str) else json.dumps(v) for k, v in study.info.items()},
+    )
+
+
+def stack_xarrays(datasets: Mapping[str, Any]) -> Any:
+    import xarray  # Optional.
+
+    names = xarray.DataArray(list(datasets), dims="problem", name="problem")
+    options: dict[str, Any] = {"coords": "minimal", "compat": "equals", "join": "exact"}
+    return xarray.concat(datasets.values(), names, combine_attrs="drop_conflicts", **options)

@@ -1,0 +1,53 @@
+"""What makes two studies the same study, in a form that can be stored and compared by name."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .._core.function import Function
+from .._core.program import Program
+
+Identity = dict[str, str]
+
+
+def identity(**parts: Any) -> Identity:
+    """A short text for every parameter of staged objects, keyed by its path."""
+    return dict(entry for name, part in parts.items() for entry in _entries(name, part))
+
+
+def _entries(path: str, node: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(node, Function):
+        assert isinstance(node.body, Program)
+        yield f"the code of {path}", node.body.digest()
+        yield f"the numbers in {path}", _digest(*jax.tree.leaves(node.numbers))
+    elif isinstance(node, eqx.Module):
+        yield path, type(node).__name__
+        for field in dataclasses.fields(node):
+            yield from _entries(f"{path}.{field.name}", getattr(node, field.name))
+    elif isinstance(node, list | tuple) and any(isinstance(item, eqx.Module) for item in node):
+        for number, item in enumerate(node):
+            yield from _entries(f"{path}[{number}]", item)
+    elif isinstance(node, np.ndarray | jax.Array):
+        yield path, str(np.asarray(node).tolist()) if node.size <= 16 else _digest(node)
+    else:
+        yield path, str(node)
+
+
+def _digest(*arrays: Any) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(str(array.shape).encode() + np.asarray(array).tobytes())
+    return digest.hexdigest()[:16]
+
+
+def differences(stored: Identity, wanted: Identity) -> list[str]:
+    return [
+        f"{name} was {stored.get(name, 'absent')} and is now {wanted.get(name, 'absent')}"
+        for name in {**wanted, **stored}
+        if stored.get(name) != wanted.get(name)
+    ]

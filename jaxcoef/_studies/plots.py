@@ -1,0 +1,139 @@
+"""Figures of a study. `study` is a `Sweep` throughout; Matplotlib is imported on first use."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+_SIZE, _LAM = "sample size $T$", r"$\lambda$"
+_NORM = r"$\Vert f_{z,\lambda} - f_\rho \Vert_\rho$"
+
+
+def plot(study: Any, ax: Any, kind: str, **options: Any) -> Any:
+    if kind not in _KINDS:
+        raise ValueError(f"kind must be one of {list(_KINDS)}, got {kind!r}")
+    ax = ax or _new_axes()
+    _KINDS[kind](study, ax, **options)
+    return ax.figure
+
+
+def plot_problems(studies: Mapping[str, Any], ax: Any, slopes: Mapping | None = None) -> Any:
+    ax = ax or _new_axes()
+    _curves(dict(studies), ax, slopes)
+    return ax.figure
+
+
+def _new_axes() -> Any:
+    import matplotlib.pyplot as plt
+
+    return plt.subplots(figsize=(6, 4.2), layout="constrained")[1]
+
+
+def legend(ax: Any) -> None:
+    """Users' names stay text: no mathtext, and no hiding of those that start with `_`."""
+    lines = [line for line in ax.lines if not line.get_label().startswith("_child")]
+    for text, line in zip(ax.legend(lines, [""] * len(lines), fontsize="small").texts, lines, strict=True):
+        text.set(text=line.get_label(), parse_math=False)
+
+
+def _label(study: Any) -> str:
+    return ("mean " if study.finite_variance else "median ") + _NORM
+
+
+def _against_sizes(study: Any, ax: Any, slopes: Mapping | None = None) -> None:
+    curves = {}
+    for name in dict.fromkeys(study.names):
+        part = study.schedule(name)
+        several = part.lams.shape[1] > 1
+        curves[name or ("best λ" if several else "error")] = part
+    _curves(curves, ax, slopes)
+
+
+def _curves(studies: dict[str, Any], ax: Any, slopes: Mapping | None) -> None:
+    """The best error of each study. A slope named like a curve is drawn through that curve's end."""
+    ends = {}
+    for name, study in studies.items():
+        order = np.argsort(study.sizes)
+        best, sizes = (order, study.best_column[order]), study.sizes[order]
+        (line,) = ax.loglog(sizes, study.typical[best], "o-", markersize=3.5, label=name)
+        low, high = study.interval()
+        ax.fill_between(sizes, low[best], high[best], color=line.get_color(), alpha=0.2, linewidth=0)
+        ends[name] = study.typical[best][-1], line.get_color()
+    for name, exponent in (slopes or {}).items():
+        end, color = ends.get(name, (min(end for end, _ in ends.values()), "0.4"))
+        reference = end * (sizes / sizes[-1]) ** -float(exponent)
+        ax.loglog(sizes, reference, "--", color=color, linewidth=1, label=f"{name}: slope −{exponent:.3f}")
+    ax.set(xlabel=_SIZE, ylabel=_label(study))
+    legend(ax)
+
+
+def _widest(study: Any) -> Any:
+    """The schedule with the most columns."""
+    study = study.schedule(max(study.names, key=study.names.count))
+    if study.lams.shape[1] < 2:
+        raise ValueError("this plot needs a grid of two lams or more")
+    return study
+
+
+def _against_lams(study: Any, ax: Any) -> None:
+    from matplotlib import cm, colors
+
+    study = _widest(study)
+    shades = cm.ScalarMappable(colors.LogNorm(study.sizes.min(), study.sizes.max() * 1.001), "viridis")
+    for size, lams, *rows in zip(study.sizes, study.lams, study.typical, *study.interval(), strict=True):
+        order, color = np.argsort(lams), shades.to_rgba(size)
+        typical, low, high = (row[order] for row in rows)
+        ax.loglog(lams[order], typical, color=color, linewidth=1.2)
+        ax.fill_between(lams[order], low, high, color=color, alpha=0.2, linewidth=0)
+    ax.plot(study.best_lam, np.fmin.reduce(study.typical, 1), "k.", label="best λ")
+    ax.set(xlabel=_LAM, ylabel=_label(study))
+    ax.figure.colorbar(shades, ax=ax, label=_SIZE)
+    legend(ax)
+
+
+def _map(study: Any, ax: Any) -> None:
+    study = _widest(study)
+    if len(study.sizes) < 2:
+        raise ValueError("the map needs two sizes or more")
+    rows = np.argsort(study.sizes)
+    cells = rows[:, None], np.argsort(study.lams[rows], 1)
+    sizes = np.broadcast_to(study.sizes[:, None], study.lams.shape)
+    mesh = ax.pcolormesh(sizes[cells], study.lams[cells], study.typical[cells], norm="log", shading="gouraud")
+    ax.loglog(study.sizes[rows], study.best_lam[rows], "o-", color="tab:red", markersize=3.5, label="best λ")
+    ax.set(xlabel=_SIZE, ylabel=_LAM, xlim=sizes[rows[[0, -1]], 0], ylim=(study.lams.min(), study.lams.max()))
+    ax.figure.colorbar(mesh, ax=ax, label=_label(study))
+    legend(ax)
+
+
+def _parts(study: Any, ax: Any, along: np.ndarray, cells: tuple) -> None:
+    parts = {name: extra for name, extra in study.extras.items() if name != "slope"}
+    if not parts:
+        raise ValueError("this plot needs a sweep with extras, such as [theory.Decomposition()]")
+    ax.loglog(along, study.typical[cells], "k", linewidth=2, label="total")
+    for name, part in parts.items():
+        if part.typical[cells].any():
+            ax.loglog(along, part.typical[cells], "o-", markersize=3, linewidth=1, label=name)
+    ax.set(ylabel=r"$L^2(\rho)$ norm")
+    legend(ax)
+
+
+def _parts_against_sizes(study: Any, ax: Any) -> None:
+    order = np.argsort(study.sizes)
+    _parts(study, ax, study.sizes[order], (order, study.best_column[order]))
+    ax.set(xlabel=_SIZE)
+
+
+def _parts_against_lams(study: Any, ax: Any) -> None:
+    study, row = _widest(study), study.sizes.argmax()
+    order = np.argsort(study.lams[row])
+    _parts(study, ax, study.lams[row, order], (row, order))
+    ax.set(xlabel=f"{_LAM}, at $T$ = {study.sizes[row]}")
+
+
+_KINDS: dict[str, Any] = {
+    "sizes": _against_sizes,
+    "lams": _against_lams,
+    "map": _map,
+    "parts": _parts_against_sizes,
+    "parts by lam": _parts_against_lams,
+}

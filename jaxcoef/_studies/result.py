@@ -1,0 +1,239 @@
+"""What a sweep returns."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from . import export, plots, storage
+from .estimate import Estimate, Rate, fit_rate
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Sweep(Estimate):
+    """The L2 errors of every replicate, size and `lam`.
+
+    Attributes:
+        sizes: of shape `(sizes,)`.
+        lams: of shape `(sizes, lams)`.
+        names: the name of each column's schedule, or "".
+        solvers: the solvers that each size used.
+        status: of shape `(sizes, lams)`; the `jaxcoef.Status` of a failed replicate, or 0.
+        extras: further quantities by name, each an `Estimate`.
+        group_means: the mean error by each group of quadrature nodes.
+        refinement: the mean change in the error from halving the terms of `LowRank(tol=...)`.
+        info: the key, the problem's description, the dtype, the versions and the device.
+    """
+
+    sizes: np.ndarray
+    lams: np.ndarray
+    names: tuple[str, ...]
+    solvers: tuple[str, ...]
+    status: np.ndarray
+    extras: dict[str, Estimate]
+    group_means: np.ndarray
+    refinement: np.ndarray
+    info: dict[str, Any]
+
+    @property
+    def errors(self) -> np.ndarray:
+        """Of shape `(replicates, sizes, lams)`; NaN where a replicate failed."""
+        return self.values
+
+    @property
+    def ok(self) -> np.ndarray:
+        return ~np.isnan(self.values)
+
+    @property
+    def quadrature_error(self) -> np.ndarray:
+        """The standard error that the quadrature adds to `mean`; 0 for one-dimensional rules."""
+        groups = self.group_means.shape[-1]
+        return self.group_means.std(-1) / np.sqrt(max(groups - 1, 1))
+
+    @cached_property
+    def stderr(self) -> np.ndarray:
+        """The standard error of `mean`, from the replicates and the quadrature together."""
+        sampling = Estimate(self.values, self.finite_variance).stderr
+        return np.hypot(sampling, self.quadrature_error)
+
+    @property
+    def approximation(self) -> np.ndarray:
+        """The estimated error in `mean` from `LowRank(tol=...)`, and otherwise 0."""
+        return np.abs(self.refinement)
+
+    @property
+    def best_column(self) -> np.ndarray:
+        """At each size, the column with the least `typical` error."""
+        return np.nan_to_num(self.typical, nan=np.inf).argmin(1)
+
+    @property
+    def best_lam(self) -> np.ndarray:
+        """At each size, the `lam` with the least `typical` error."""
+        lams = self.lams[np.arange(len(self.sizes)), self.best_column]
+        return np.where(np.isnan(self.mean).all(1), np.nan, lams)
+
+    def schedule(self, name: str) -> "Sweep":
+        """The columns of one named schedule."""
+        if name not in self.names:
+            raise ValueError(f"schedule must be one of {sorted(set(self.names))}, got {name!r}")
+        first = self.names.index(name)
+        kept = slice(first, first + self.names.count(name))
+        return dataclasses.replace(
+            self,
+            values=self.values[..., kept],
+            names=self.names[kept],
+            extras={n: Estimate(e.values[..., kept], e.finite_variance) for n, e in self.extras.items()},
+            **{f: getattr(self, f)[:, kept] for f in ("lams", "status", "group_means", "refinement")},
+        )
+
+    def rate(
+        self,
+        schedule: str | float | Callable[[int], float] | None = None,
+        *,
+        window: tuple[float | None, float | None] = (None, None),
+        level: float = 0.95,
+    ) -> Rate:
+        """The exponent `e` of a fit `error ~ T**-e`, with a bootstrap interval.
+
+        Args:
+            schedule: a name from `lams`, or a `lam` or a function of `T` whose values were swept.
+                By default, and within a name that has several columns, the best `lam` at each size.
+            window: the smallest and largest size to use, inclusive; None leaves that end open.
+            level: the confidence level.
+        """
+        if isinstance(schedule, str):
+            return self.schedule(schedule).rate(window=window, level=level)
+        low, high = window
+        rows = np.flatnonzero((self.sizes >= (low or 0)) & (self.sizes <= (high or np.inf)))
+        if len(rows) < 2:
+            raise ValueError(f"window must hold two sizes or more, got {self.sizes[rows].tolist()}")
+        errors = self.values if len(rows) == len(self.sizes) else self.values[:, rows]
+        if schedule is not None:
+            errors = self.values[:, rows, [self._column(row, schedule) for row in rows], None]
+        usable = (errors.mean(0) > 0).any(1)
+        if not usable.all():
+            raise ValueError(f"the error is NaN or 0 at sizes {self.sizes[rows][~usable].tolist()}")
+        return fit_rate(self.sizes[rows], errors, self.finite_variance, level)
+
+    def _column(self, row: int, schedule: Any) -> int:
+        size = int(self.sizes[row])
+        lam = float(schedule(size) if callable(schedule) else schedule)
+        matches = np.flatnonzero(np.isclose(self.lams[row], lam, rtol=1e-5, atol=0))
+        if not matches.size:
+            raise ValueError(f"schedule gives lam = {lam:.6g} at size {size}, which was not swept")
+        return matches[0]
+
+    def plot(self, ax: Any = None, kind: str = "sizes", **options: Any) -> Any:
+        """Draw on `ax`, or on a new figure, and return the figure.
+
+        Args:
+            ax: a Matplotlib axes.
+            kind: "sizes" for the error against `T`, with intervals; "lams" for the error against
+                `lam`; "map" for both, with the ridge of best `lam`; "parts" and "parts by lam"
+                for `extras`.
+            **options: `slopes={label: exponent}` adds reference slopes to "sizes".
+        """
+        return plots.plot(self, ax, kind, **options)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write one `.npz` file, atomically. `jaxcoef.load` reads it."""
+        storage.write(path, {None: _record(self)})
+
+    def to_xarray(self) -> Any:
+        """An `xarray.Dataset` with axes `replicate`, `size` and `column`, or `lam` for a fixed grid."""
+        return export.to_xarray(self)
+
+    def to_csv(self, path: str | os.PathLike) -> None:
+        """Write one row for each replicate, size and `lam`."""
+        export.to_csv({"": self}, path)
+
+    def __repr__(self) -> str:
+        return export.table(self)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Mapping[str, Sweep]):
+    """A `Sweep` for each of several problems, on common random numbers. Index it by name."""
+
+    arms: dict[str, Sweep]
+
+    def __getitem__(self, name: Any) -> Sweep:
+        return self.arms[str(name)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.arms)
+
+    def __len__(self) -> int:
+        return len(self.arms)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return next(iter(self.values())).sizes
+
+    @property
+    def lams(self) -> np.ndarray:
+        return next(iter(self.values())).lams
+
+    @property
+    def errors(self) -> np.ndarray:
+        """Of shape `(problems, replicates, sizes, lams)`."""
+        return np.stack([arm.errors for arm in self.values()])
+
+    @property
+    def mean(self) -> np.ndarray:
+        return np.stack([arm.mean for arm in self.values()])
+
+    @property
+    def stderr(self) -> np.ndarray:
+        return np.stack([arm.stderr for arm in self.values()])
+
+    def difference(self, first: Any, second: Any) -> Estimate:
+        """The first problem's errors less the second's, paired by replicate."""
+        a, b = self[first], self[second]
+        return Estimate(a.errors - b.errors, a.finite_variance and b.finite_variance)
+
+    def plot(self, ax: Any = None, **options: Any) -> Any:
+        """Each problem's best error against `T`. Returns the figure."""
+        return plots.plot_problems(self.arms, ax, **options)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write one `.npz` file, atomically. `jaxcoef.load` reads it."""
+        storage.write(path, {name: _record(arm) for name, arm in self.items()})
+
+    def to_xarray(self) -> Any:
+        """`Sweep.to_xarray`, with a further axis `problem`."""
+        return export.stack_xarrays({name: arm.to_xarray() for name, arm in self.items()})
+
+    def to_csv(self, path: str | os.PathLike) -> None:
+        """Write one row for each problem, replicate, size and `lam`."""
+        export.to_csv(self.arms, path)
+
+    def __repr__(self) -> str:
+        return "\n\n".join(f"{name}\n{arm!r}" for name, arm in self.items())
+
+
+def load(path: str | os.PathLike) -> Any:
+    """Read a saved `Sweep` or `Comparison`, or all that a checkpoint holds so far."""
+    return from_records(storage.read_with_parts(path))
+
+
+def from_records(records: dict[str | None, storage.Record]) -> Sweep | Comparison:
+    arms = {name: _sweep(record) for name, record in records.items()}
+    return arms[None] if None in arms else Comparison({str(name): arm for name, arm in arms.items()})
+
+
+def _record(study: Sweep) -> storage.Record:
+    extras = {name: extra.values for name, extra in study.extras.items()}
+    shared = {field: getattr(study, field) for field in storage.Record._fields if field != "extras"}
+    return storage.Record(**shared, extras=extras)
+
+
+def _sweep(record: storage.Record) -> Sweep:
+    fields = record._asdict()
+    fields["extras"] = {
+        name: Estimate(values, record.finite_variance) for name, values in record.extras.items()
+    }
+    return Sweep(values=fields.pop("errors"), **fields)

@@ -1,0 +1,198 @@
+"""Any replicates of one problem at every size, with failures retried by stronger solvers."""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._core.status import Status
+from .._montecarlo.experiment import Experiment, lanes, over_replicates
+from .._montecarlo.measure import Measure
+from .._solvers.low_rank import LowRank
+from . import devices
+from .grid import Grid
+from .plan import Method, finer, stronger
+
+SOLVER_NAMES = ("Dense", "Krylov", "LowRank", "LowRank (float64)")
+
+_WORTH_RETRYING = [
+    Status.OUT_OF_STEPS,
+    Status.OUTSIDE_BOX,
+    Status.BELOW_EXPANSION,
+    Status.ABOVE_TOLERANCE,
+]
+
+
+class Batch(NamedTuple):
+    """Arrays whose first axes are replicates and sizes."""
+
+    error: Any
+    by_group: Any
+    approximation: Any
+    status: Any
+    extras: dict[str, Any]
+    # An index into `SOLVER_NAMES`.
+    solver: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """The static part of a compiled call. Equal ones share their compilation."""
+
+    capacity: int
+    slopes: bool
+    solver: int
+
+    def __call__(self, arguments: tuple, replicates: jax.Array) -> Batch:
+        experiment, measures, key, sizes, lams = arguments
+
+        def one(key: jax.Array) -> Batch:
+            def run(lams: jax.Array) -> Any:
+                return experiment.run(key, sizes, lams, self.capacity)
+
+            extras = {}
+            if self.slopes:
+                outcome, tangent = jax.jvp(run, (lams,), (jnp.ones_like(lams),))
+                extras["slope"] = tangent.error
+            else:
+                outcome = run(lams)
+            for measure in measures:
+                extras |= measure(experiment, key, sizes, lams, self.capacity)
+            return Batch(*outcome, extras, jnp.full(len(sizes), self.solver, jnp.int8))
+
+        return over_replicates(one, key, replicates)
+
+
+@dataclasses.dataclass
+class _Stage:
+    """Sizes that one compiled call serves."""
+
+    method: Method
+    # Into the grid's sizes, in increasing order of size.
+    indices: list[int]
+    program: _Program
+    arguments: tuple
+    lanes: int
+    workers: int
+
+    def run(self, replicates: np.ndarray) -> Batch:
+        try:
+            with self.method.precision():
+                return devices.run_replicates(self.program, self.arguments, replicates, self.lanes)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise MemoryError(str(error)) from error
+
+    def shares(self, replicates: np.ndarray) -> list[np.ndarray]:
+        width = self.lanes * len(devices.local_devices())
+        batches = -(-len(replicates) // width)
+        calls = -(-batches // (devices.SLOTS * self.workers)) * self.workers
+        step = -(-batches // calls) * width
+        return [replicates[start : start + step] for start in range(0, len(replicates), step)]
+
+
+class Runner:
+    def __init__(
+        self,
+        key: jax.Array,
+        methods: list[Method],
+        grid: Grid,
+        dtype: np.dtype,
+        replicates: int,
+        slopes: bool,
+        measures: tuple[Measure, ...],
+    ) -> None:
+        self._key, self._grid, self._dtype, self._replicates = key, grid, dtype, replicates
+        self._slopes, self._measures = slopes, measures
+        self._experiments: dict[int, Experiment] = {}
+        self._refinements: dict[int, Method | None] = {}
+        self._retries: dict[tuple[int, int, bool], _Stage | None] = {}
+        self._groups = _group(methods, grid.sizes)
+        self._stages: list[_Stage] = []
+
+    def start(self) -> int:
+        """Compile, and return the fewest replicates that keep this host busy."""
+        self._stages = [self._stage(*group) for group in self._groups]
+        # Running no replicate compiles a stage, and XLA compiles outside Python's lock.
+        none = np.zeros(0, np.uint32)
+        devices.in_threads(lambda stage: stage.run(none), self._stages, devices.workers(1))
+        return max(s.lanes * s.workers for s in self._stages) * len(devices.local_devices())
+
+    def __call__(self, replicates: np.ndarray) -> Batch:
+        parts = [self._run(stage, replicates) for stage in self._stages]
+        order = np.argsort([index for stage in self._stages for index in stage.indices])
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves, 1)[:, order], *parts)
+
+    def _run(self, stage: _Stage, replicates: np.ndarray) -> Batch:
+        while True:
+            try:
+                parts = devices.in_threads(stage.run, stage.shares(replicates), stage.workers)
+                break
+            except MemoryError:
+                if stage.lanes == stage.workers == 1:
+                    raise
+                stage.lanes, stage.workers = max(stage.lanes // 2, 1), max(stage.workers // 2, 1)
+        batch = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+        if batch.status.any():
+            self._retry(stage, batch, replicates)
+        return batch
+
+    def _retry(self, stage: _Stage, batch: Batch, replicates: np.ndarray) -> None:
+        """Each replicate climbs on its own, so its result does not depend on its batch."""
+        failed = np.isin(batch.status, _WORTH_RETRYING).any(2)
+        coarse = (batch.status == Status.ABOVE_TOLERANCE).any(2)
+        for (column, index), too_coarse in itertools.product(enumerate(stage.indices), [True, False]):
+            rows = np.flatnonzero((failed & (coarse == too_coarse))[:, column])
+            if rows.size and (retry := self._next(stage, index, too_coarse)):
+                again = self._run(retry, replicates[rows])
+                for old, new in zip(jax.tree.leaves(batch), jax.tree.leaves(again), strict=True):
+                    old[rows, column] = new[:, 0]
+
+    def _next(self, stage: _Stage, index: int, too_coarse: bool) -> _Stage | None:
+        tried, known = stage.method, (id(stage.method.solver), index, too_coarse)
+        if known not in self._retries:
+            if too_coarse and id(tried.solver) not in self._refinements:
+                self._refinements[id(tried.solver)] = finer(tried)
+            refined = self._refinements[id(tried.solver)] if too_coarse else None
+            method = stronger(tried, refined, self._grid.sizes[index], self._grid.lams[index])
+            self._retries[known] = method and self._stage(method, [index])
+        return self._retries[known]
+
+    def _stage(self, method: Method, indices: list[int]) -> _Stage:
+        sizes, lams = self._grid.sizes[indices], self._grid.lams[indices]
+        streams = isinstance(method.solver, LowRank)
+        capacity = int((self._grid.sizes if streams else sizes).max())
+        name = type(method.solver).__name__
+        name += " (float64)" * (streams and method.dtype != self._dtype)
+        if id(method.solver) not in self._experiments:
+            self._experiments[id(method.solver)] = method.experiment()
+        experiment = self._experiments[id(method.solver)]
+        job = method.job(capacity, lams, self._replicates)
+        with method.precision():
+            measures = tuple(m.prepared(experiment, sizes, lams) for m in self._measures)
+            arguments = jax.device_put((experiment, measures, self._key, sizes, lams.astype(method.dtype)))
+        return _Stage(
+            method,
+            indices,
+            _Program(capacity, self._slopes, SOLVER_NAMES.index(name)),
+            arguments,
+            lanes(method.solver, job),
+            devices.workers(method.solver.memory(job)),
+        )
+
+
+def _group(methods: list[Method], sizes: np.ndarray) -> list[tuple[Method, list[int]]]:
+    """One stage streams every `LowRank` size. Other sizes share a stage if padding costs little."""
+    groups: dict[tuple, list[int]] = defaultdict(list)
+    capacity = 0
+    for index in np.argsort(-sizes).tolist():
+        streams = isinstance(methods[index].solver, LowRank)
+        if not streams and (not capacity or (capacity > 128 and sizes[index] < 0.7 * capacity)):
+            capacity = sizes[index]
+        groups[streams, 0 if streams else capacity].insert(0, index)
+    return [(methods[indices[0]], indices) for indices in groups.values()]

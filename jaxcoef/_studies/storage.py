@@ -1,0 +1,174 @@
+"""The study file: one `.npz` with a JSON header and no pickle. docs/studies.md gives the format."""
+
+import contextlib
+import json
+import os
+import uuid
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+FORMAT_VERSION = 1
+_ARRAYS = ("errors", "sizes", "lams", "status", "group_means", "refinement")
+
+
+class Record(NamedTuple):
+    """Consecutive replicates of one problem. `Sweep` describes the fields."""
+
+    errors: np.ndarray
+    sizes: np.ndarray
+    lams: np.ndarray
+    status: np.ndarray
+    group_means: np.ndarray
+    refinement: np.ndarray
+    extras: dict[str, np.ndarray]
+    names: tuple[str, ...]
+    solvers: tuple[str, ...]
+    finite_variance: bool
+    info: dict[str, Any]
+
+    def first(self, count: int) -> "Record":
+        errors = self.errors[:count]
+        return self._replace(
+            errors=errors,
+            extras={name: values[:count] for name, values in self.extras.items()},
+            status=self.status * np.isnan(errors.sum(0)),
+        )
+
+
+# By the problem's name, which is None in a study of one problem.
+Records = dict[str | None, Record]
+
+
+def _merged_summary(first: Record, second: Record) -> Record:
+    """`first`, with what is summed over replicates brought up to date with `second`."""
+    share = len(second.errors) / (len(first.errors) + len(second.errors))
+    return first._replace(
+        status=np.maximum(first.status, second.status),
+        group_means=first.group_means + share * (second.group_means - first.group_means),
+        refinement=first.refinement + share * (second.refinement - first.refinement),
+        solvers=tuple(
+            ", ".join(sorted({*a.split(", "), *b.split(", ")}))
+            for a, b in zip(first.solvers, second.solvers, strict=True)
+        ),
+    )
+
+
+class Ledger:
+    """A record that grows in place up to `capacity` replicates, so that it is never copied."""
+
+    def __init__(self, first: Record, capacity: int) -> None:
+        self._errors, *extras = (
+            np.empty((capacity, *a.shape[1:]), a.dtype) for a in (first.errors, *first.extras.values())
+        )
+        self._extras = dict(zip(first.extras, extras, strict=True))
+        self.record = first._replace(errors=first.errors[:0])
+        self.append(first)
+
+    def append(self, more: Record) -> None:
+        start = len(self.record.errors)
+        stop = start + len(more.errors)
+        self._errors[start:stop] = more.errors
+        for name, values in self._extras.items():
+            values[start:stop] = more.extras[name]
+        self.record = _merged_summary(self.record, more)._replace(
+            errors=self._errors[:stop],
+            extras={name: values[:stop] for name, values in self._extras.items()},
+        )
+
+
+@contextlib.contextmanager
+def atomically(path: str | os.PathLike, mode: str = "wb", **options: Any) -> Iterator[IO]:
+    """A file that appears at `path` whole or not at all."""
+    path = Path(path).expanduser().resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with open(draft, mode, **options) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write(path: str | os.PathLike, records: Records) -> None:
+    with atomically(path) as file:
+        dump(file, records)
+
+
+def dump(file: IO, records: Records) -> None:
+    arrays: dict[str, Any] = {}
+    problems = []
+    for number, (name, record) in enumerate(records.items()):
+        prefix = "" if name is None else f"{number}/"
+        arrays |= {prefix + field: getattr(record, field) for field in _ARRAYS}
+        arrays |= {f"{prefix}extras/{extra}": values for extra, values in record.extras.items()}
+        described = {f: v for f, v in record._asdict().items() if f not in _ARRAYS}
+        problems.append(described | {"name": name, "extras": list(record.extras)})
+    np.savez(file, format_version=FORMAT_VERSION, header=json.dumps({"problems": problems}), **arrays)
+
+
+def read(path: str | os.PathLike) -> Records:
+    with open(Path(path).expanduser(), "rb") as file:
+        return parse(file, str(path))
+
+
+def parse(file: IO, name: str) -> Records:
+    try:
+        archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
+        version = int(archive["format_version"])
+        if version <= FORMAT_VERSION:
+            problems = json.loads(str(archive["header"]))["problems"]
+            return {p["name"]: _record(archive, number, p) for number, p in enumerate(problems)}
+    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, EOFError, OSError) as error:
+        raise ValueError(f"{name} is not a whole jaxcoef study ({error})") from None
+    raise ValueError(f"{name} has format version {version}, which needs a newer jaxcoef")
+
+
+def _record(archive: Any, number: int, header: dict[str, Any]) -> Record:
+    prefix = "" if header["name"] is None else f"{number}/"
+    return Record(
+        **{field: archive[prefix + field] for field in _ARRAYS},
+        extras={name: archive[f"{prefix}extras/{name}"] for name in header["extras"]},
+        names=tuple(header["names"]),
+        solvers=tuple(header["solvers"]),
+        finite_variance=header["finite_variance"],
+        info=header["info"],
+    )
+
+
+def parts_folder(path: str | os.PathLike) -> Path:
+    """Where a running sweep keeps the replicates that are not yet in `path`."""
+    path = Path(path).expanduser().resolve()
+    return path.with_name(path.name + ".parts")
+
+
+def read_with_parts(path: str | os.PathLike) -> Records:
+    """A study, followed by each part that starts where the last one ends."""
+    pieces = [read(path)]
+    first = next(iter(pieces[0].values()))
+    done = len(first.errors)
+    while (part := parts_folder(path) / f"{done}.npz").exists():
+        records = read(part)
+        # A study saved over an unfinished one must not inherit its parts.
+        if _identities(records) != _identities(pieces[0]):
+            break
+        pieces.append(records)
+        done += len(next(iter(records.values())).errors)
+    if len(pieces) == 1:
+        return pieces[0]
+    ledgers = {name: Ledger(record, done) for name, record in pieces.pop(0).items()}
+    while pieces:
+        for name, record in pieces.pop(0).items():
+            ledgers[name].append(record)
+    return {name: ledger.record for name, ledger in ledgers.items()}
+
+
+def _identities(records: Records) -> dict[str | None, Any]:
+    return {name: (record.info["identity"], record.names) for name, record in records.items()}

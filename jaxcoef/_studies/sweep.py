@@ -1,0 +1,179 @@
+"""The sweep driver."""
+
+import contextlib
+import importlib
+import os
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._core import checks, hardware
+from .._core.status import Status
+from .._montecarlo.measure import Measure
+from .._sampling.problem import Problem, require_problem, staged
+from .._solvers.base import Solver
+from . import devices
+from .checkpoint import opened
+from .collect import Goal, collect
+from .grid import Grid, Lams, make_grid
+from .identity import identity
+from .plan import FLOAT64, plan
+from .result import from_records
+from .runner import SOLVER_NAMES, Batch, Runner
+from .storage import Record, Records
+
+
+def sweep(
+    key: jax.Array,
+    problem: Problem | Mapping[Any, Problem],
+    sizes: Any,
+    lams: Lams,
+    replicates: int,
+    *,
+    checkpoint: str | os.PathLike | None = None,
+    progress: bool | None = None,
+    solver: Solver | None = None,
+    dtype: Any = np.float64,
+    slopes: bool = False,
+    extras: Sequence[Measure] = (),
+    rtol: float | None = None,
+    max_seconds: float | None = None,
+) -> Any:
+    """Measure the L2 error at every size and `lam`, on every device there is.
+
+    Replicate `i` at size `T` is `sample(jax.random.fold_in(key, i), problem, T)`. One that fails
+    is tried again with a stronger solver; if it still fails it is NaN, with a warning.
+
+    Args:
+        key: a JAX random key.
+        problem: a `Problem`, or a dict of them to compare on common random numbers.
+        sizes: the sample sizes.
+        lams: a grid, a function of `T` that gives one, or a dict of named ones.
+        replicates: how many samples; with `rtol` or `max_seconds`, the most.
+        checkpoint: a file that keeps the progress. The same call resumes from it, and a call with
+            more replicates extends it.
+        progress: whether to show a bar. By default, only on a terminal.
+        solver: one of `jaxcoef.solvers`. By default, `LowRank` wherever it is safe and cheaper,
+            and `Krylov` elsewhere.
+        dtype: float64 or float32, whatever JAX's own setting is.
+        slopes: also record the derivative in `lam`, as `extras["slope"]`.
+        extras: further measures on the same samples, from `jaxcoef.theory`.
+        rtol: stop once every standard error is at most this fraction of its mean.
+        max_seconds: stop after about this long.
+
+    Returns:
+        A `Sweep`, or for a dict of problems a `Comparison`.
+    """
+    started, dtype = time.monotonic(), driver_dtype(dtype)
+    problems, replicates = _by_name(problem), checks.count("replicates", replicates)
+    if rtol is not None:
+        rtol = checks.parameter("rtol", rtol, checks.POSITIVE)
+        if not all(map(has_finite_variance, problems.values())):
+            raise ValueError("rtol needs a standard error, and this noise has infinite variance")
+    deadline = np.inf
+    if max_seconds is not None:
+        deadline = started + checks.parameter("max_seconds", max_seconds, checks.POSITIVE)
+    if not isinstance(extras, Sequence) or not all(isinstance(e, Measure) for e in extras):
+        raise TypeError(f"extras must be a list of measures from jaxcoef.theory, got {extras!r}")
+
+    with jax.enable_x64(dtype == FLOAT64):
+        key, grid = checks.random_key(key), make_grid(sizes, lams)
+        _require_room(replicates, len(problems) * grid.lams.size * (1 + slopes + len(extras)))
+        settings = {"solver": solver, "dtype": dtype, "slopes": slopes, "extras": list(extras)}
+        infos = {name: _info(key, p, grid, settings) for name, p in problems.items()}
+        stops_early = rtol is not None or max_seconds is not None
+        share = 1 if stops_early else -(-replicates // jax.device_count())
+        plans = plan(list(problems.values()), grid.sizes, grid.lams, solver, dtype, share)
+        runners = [Runner(key, p, grid, dtype, replicates, slopes, tuple(extras)) for p in plans]
+
+        def describe(batches: list[Batch]) -> Records:
+            return {
+                name: _record(batch, grid, has_finite_variance(problems[name]), infos[name])
+                for name, batch in zip(problems, batches, strict=True)
+            }
+
+        with opened(checkpoint, {name: info["identity"] for name, info in infos.items()}) as store:
+            records = collect(runners, describe, store, Goal(replicates, rtol, deadline), progress)
+    _report_failures(records)
+    return from_records(records)
+
+
+def driver_dtype(dtype: Any) -> np.dtype:
+    with contextlib.suppress(TypeError):
+        if (chosen := np.dtype(dtype or np.float64)) in (np.float32, np.float64):
+            return chosen
+    raise ValueError(f"dtype must be float64 or float32, got {dtype!r}")
+
+
+def has_finite_variance(problem: Problem) -> bool:
+    """False only if the variance is known to be infinite."""
+    index = problem.noise and problem.noise.tail_index
+    return index is None or bool(index > 2)
+
+
+def _by_name(problem: Problem | Mapping[Any, Problem]) -> dict[str | None, Problem]:
+    if checks.is_traced(problem):
+        raise TypeError("sweep runs on the host and cannot be traced; use expected_error instead")
+    if not isinstance(problem, Mapping):
+        return {None: require_problem(problem)}
+    problems: dict[str | None, Problem] = {str(n): require_problem(p) for n, p in problem.items()}
+    if not problems or len(problems) < len(problem):
+        raise ValueError(f"problem must have distinct names, at least one, got {list(problem)}")
+    return problems
+
+
+def _require_room(replicates: int, cells: int) -> None:
+    needed = 8 * replicates * cells
+    if needed > hardware.host_memory() or replicates > 2**32:
+        raise ValueError(
+            f"replicates = {replicates} gives a result of {needed / 2**30:.3g} GiB, which does not "
+            "fit; use fewer replicates, sizes or lams"
+        )
+
+
+def _info(key: jax.Array, problem: Problem, grid: Grid, settings: dict[str, Any]) -> dict[str, Any]:
+    words, ready = np.asarray(jax.random.key_data(key)), staged(problem, settings["dtype"])
+    packages = "jaxcoef", "jax", "jaxlib", "numpy"
+    return {
+        "key": words.tolist(),
+        "problem": repr(problem),
+        "dtype": settings["dtype"].name,
+        "device": devices.describe(),
+        "versions": {name: importlib.import_module(name).__version__ for name in packages},
+        "identity": identity(key=words, **grid._asdict(), problem=ready, **settings),
+    }
+
+
+def _record(batch: Batch, grid: Grid, finite_variance: bool, info: dict[str, Any]) -> Record:
+    return Record(
+        errors=batch.error.astype(info["dtype"]),
+        status=batch.status.max(0),
+        group_means=batch.by_group.mean(0, dtype=float),
+        refinement=batch.approximation.mean(0, dtype=float),
+        extras={name: values.astype(info["dtype"]) for name, values in batch.extras.items()},
+        solvers=tuple(", ".join(SOLVER_NAMES[i] for i in np.unique(s)) for s in batch.solver.T),
+        finite_variance=finite_variance,
+        info=info,
+        **grid._asdict(),
+    )
+
+
+def _report_failures(records: Records) -> None:
+    reports = []
+    for name, record in records.items():
+        place = "" if name is None else f"in {name!r}, "
+        for code in np.unique(record.status[record.status != 0]):
+            failed = record.status == code
+            reports.append(
+                f"{place}fits failed at sizes "
+                f"{record.sizes[failed.any(1)].tolist()} for lam up to "
+                f"{record.lams[failed].max():.3g}: {Status(code).advice}"
+            )
+    if all(np.isnan(errors).all() for record in records.values() for errors in record.errors):
+        raise ValueError("; ".join(reports))
+    for report in reports:
+        warnings.warn(f"{report}. Those errors are NaN.", RuntimeWarning, stacklevel=3)
