@@ -1,14 +1,18 @@
 """Coefficient-regularized kernel least squares, for any kernel and for drifting samples."""
 
-from . import kernels, marginals, noise, solvers
+from . import kernels, marginals, noise, solvers, theory
 from ._core.status import Status
 from ._fitting.fit import fit
 from ._fitting.model import Model
+from ._fitting.positive import keep_positive
+from ._fitting.scores import gcv_error, loo_error
+from ._fitting.select import select
 from ._kernels.gram import gram
 from ._montecarlo.errors import expected_error, l2_error
 from ._sampling.problem import Problem, sample
 from ._studies.result import Comparison, Sweep, load
 from ._studies.sweep import sweep
+from ._studies.tune import tune
 
 __version__ = "0.1.0"
 
@@ -20,13 +24,19 @@ __all__ = [
     "Sweep",
     "expected_error",
     "fit",
+    "gcv_error",
     "gram",
+    "keep_positive",
     "kernels",
     "l2_error",
     "load",
+    "loo_error",
     "marginals",
     "noise",
     "sample",
+    "select",
     "solvers",
     "sweep",
+    "theory",
+    "tune",
 ]

@@ -67,11 +67,15 @@ def load_problems(reference: str) -> Any:
     except Exception as error:
         raise ValueError(f"--problem {reference} raised {type(error).__name__}: {error}") from None
     if not isinstance(found, Problem | Mapping):
-        raise ValueError(f"--problem: {file} has no Problem, or function that returns one, named {name!r}")
+        raise ValueError(
+            f"--problem: {file} has no Problem, or function that returns one, named {name!r}"
+        )
     return found
 
 
-def join(platform: str | None, coordinator: str | None, processes: int | None, number: int | None) -> None:
+def join(
+    platform: str | None, coordinator: str | None, processes: int | None, number: int | None
+) -> None:
     """Start JAX on the chosen platform, alone or as one process of several."""
     if platform == "cpu":
         jax.config.update("jax_platforms", "cpu")

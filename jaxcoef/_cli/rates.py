@@ -49,7 +49,11 @@ def run(arguments: argparse.Namespace) -> int:
     stem = _stem(arguments.out, arguments.force)
     with jax.enable_x64(arguments.dtype == "float64"):
         is_demo = arguments.problem in demo.NAMES
-        problem = demo.problems(arguments.problem) if is_demo else options.load_problems(arguments.problem)
+        problem = (
+            demo.problems(arguments.problem)
+            if is_demo
+            else options.load_problems(arguments.problem)
+        )
         key = jax.random.key(arguments.seed)
     # A user's problem may need a quadratic solver.
     sizes = sum(arguments.sizes or [[2**k for k in range(7, 21 if is_demo else 12)]], [])

@@ -3,14 +3,23 @@
 import io
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._studies.export import aligned
+from .._studies.plots import legend
 from .._studies.result import Comparison, Sweep
 from .._studies.storage import atomically
 
-# By arm and then by schedule: what theory says of the curve.
-Predictions = dict[str, dict[str, Any]]
+
+class Prediction(NamedTuple):
+    exponent: float
+    label: str
+    # At each size.
+    bound: Any
+
+
+# By problem, and then by schedule.
+Predictions = dict[str, dict[str, Prediction]]
 
 
 def arms_of(study: Sweep | Comparison) -> dict[str, Sweep]:
@@ -37,7 +46,9 @@ def exponents(study: Sweep | Comparison, predictions: Predictions) -> str:
         for name in dict.fromkeys(part.names):
             predicted = predictions.get(arm, {}).get(name)
             measured = [_rate(part, name, window) for window in windows.values()]
-            rows.append([arm, name or "best on grid", predicted.label if predicted else "-", *measured])
+            rows.append(
+                [arm, name or "best on grid", predicted.label if predicted else "-", *measured]
+            )
     body = aligned(rows if isinstance(study, Comparison) else [row[1:] for row in rows], left=2)
     return f"Exponent e in error ~ T^-e, with 95% intervals\n{body}"
 
@@ -61,6 +72,12 @@ def draw(study: Sweep | Comparison, predictions: Predictions, path: Path) -> Non
     for (arm, part), column in zip(arms.items(), axes.T, strict=True):
         known = predictions.get(arm, {})
         part.plot(column[0], slopes={name: p.exponent for name, p in known.items()})
+        colors = {line.get_label(): line.get_color() for line in column[0].lines}
+        for name, prediction in known.items():
+            if prediction.bound is not None:
+                curve = zip(*sorted(zip(part.sizes, prediction.bound, strict=True)), strict=True)
+                column[0].plot(*curve, ":", color=colors[name], label=f"{name}: bound")
+        legend(column[0])
         column[0].set_title(arm, parse_math=False)
         if rows == 2:
             part.plot(column[1], "lams")

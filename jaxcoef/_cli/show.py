@@ -9,7 +9,9 @@ from . import demo, report
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("study", type=Path, help="a .npz file")
-    parser.add_argument("--out", type=Path, help="the figure, .png, .pdf or .svg (default: a new .png)")
+    parser.add_argument(
+        "--out", type=Path, help="the figure, .png, .pdf or .svg (default: a new .png)"
+    )
     parser.add_argument("--csv", type=Path, help="also write every error to this file")
     parser.add_argument("--force", action="store_true", help="overwrite --out and --csv")
 
@@ -21,7 +23,9 @@ def run(arguments: argparse.Namespace) -> int:
             raise FileExistsError(f"{path} exists; pass --force to overwrite it")
     for name, arm in report.arms_of(study).items():
         info = arm.info
-        versions = ", ".join(f"{package} {version}" for package, version in info["versions"].items())
+        versions = ", ".join(
+            f"{package} {version}" for package, version in info["versions"].items()
+        )
         print(f"{name}\n{info['problem']}".strip())
         print(f"key {info['key']}, {info['dtype']}, {info['device']}; {versions}\n{arm!r}\n")
     predictions = demo.predictions(study)

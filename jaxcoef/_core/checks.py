@@ -4,6 +4,7 @@ Concrete values stay in NumPy until a compiled call takes them, so that a check 
 work and nothing is rounded early. A traced value has only its shape checked.
 """
 
+import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -40,6 +41,13 @@ def is_traced(*trees: Any) -> bool:
 
 def default_dtype() -> np.dtype:
     return np.dtype(jnp.result_type(float))
+
+
+def driver_dtype(dtype: Any) -> np.dtype:
+    with contextlib.suppress(TypeError):
+        if (chosen := np.dtype(dtype or np.float64)) in (np.float32, np.float64):
+            return chosen
+    raise ValueError(f"dtype must be float64 or float32, got {dtype!r}")
 
 
 def real_array(name: str, value: Any) -> Any:

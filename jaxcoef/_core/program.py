@@ -93,7 +93,9 @@ def _structure(jaxpr: Jaxpr, is_lifted: Callable[[Any, int], bool]) -> Hashable:
         (
             equation.primitive,
             _fingerprint(tuple(equation.params.items())),
-            tuple(a.aval if is_lifted(equation, i) else use(a) for i, a in enumerate(equation.invars)),
+            tuple(
+                a.aval if is_lifted(equation, i) else use(a) for i, a in enumerate(equation.invars)
+            ),
             define(equation.outvars),
         )
         for equation in jaxpr.eqns

@@ -1,5 +1,6 @@
 """A fitted function, or an array of them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -57,7 +58,17 @@ class Model(eqx.Module):
         checks.require_resolved("x_new", x_new, dtype)
         numbers = len(x_new) * (self.coef.size // self.centres.shape[-2])
         require_memory(numbers * dtype.itemsize, "predicting x_new", "pass it in parts")
-        return predict(self, checks.cast(x_new, dtype))
+        return in_own_precision(self, lambda: predict(self, checks.cast(x_new, dtype)), x_new)
+
+
+def in_own_precision(model: Model, compute: Callable[[], Array], *inputs: Any) -> Any:
+    """A float64 model from a driver stays float64 when JAX's default is not, by giving NumPy."""
+    if model.centres.dtype.itemsize <= checks.default_dtype().itemsize:
+        return compute()
+    if checks.is_traced(inputs):
+        raise TypeError("to trace a float64 model, set jax.config.update('jax_enable_x64', True)")
+    with jax.enable_x64(True), jax.core.eval_context():
+        return np.asarray(compute())
 
 
 @jax.jit

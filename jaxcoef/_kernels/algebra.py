@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from .._core.checks import Number, parameter
 from .._core.function import Function, Signature, wrap
+from .._core.numerics import matmul
 
 Point = Float[Array, " d"]
 Scalar = Float[Array, ""]
@@ -54,6 +55,13 @@ class Kernel(eqx.Module):
 
     def __truediv__(self, divisor: Number) -> "Kernel":
         return self * (1 / divisor)
+
+
+class Factored(Kernel):
+    """A kernel that is defined by its `features`."""
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        return matmul(self.features(x)[0], self.features(u)[1])
 
 
 class Custom(Kernel):
@@ -120,7 +128,9 @@ class Product(Kernel):
 
 def as_kernel(kernel: KernelLike) -> Kernel:
     if isinstance(kernel, type):
-        raise TypeError(f"kernel must be an instance, such as {kernel.__name__}(...), not the class")
+        raise TypeError(
+            f"kernel must be an instance, such as {kernel.__name__}(...), not the class"
+        )
     return kernel if isinstance(kernel, Kernel) else Custom(kernel)
 
 

@@ -13,12 +13,12 @@ from jax import lax
 
 from .._core.checks import POSITIVE, Number, count, default_dtype, parameter
 from .._core.function import Function, Signature, wrap
-from .._core.numerics import matmul, short_sum, sin_pi
-from .algebra import Features, Kernel, Point, Scalar
+from .._core.numerics import short_sum, sin_pi
+from .algebra import Factored, Features, Kernel, Point, Scalar
 from .radial import per_dimension
 
 
-class FiniteRank(Kernel):
+class FiniteRank(Factored):
     """`phi(x) @ psi(u)` for two feature maps; `psi` defaults to `phi`."""
 
     phi: Function
@@ -29,9 +29,6 @@ class FiniteRank(Kernel):
     ) -> None:
         self.phi = wrap(phi, Signature("phi", ("point",), "vector"))
         self.psi = wrap(phi if psi is None else psi, Signature("psi", ("point",), "vector"))
-
-    def __call__(self, x: Point, u: Point) -> Scalar:
-        return matmul(self.features(x)[0], self.features(u)[1])
 
     def rank(self, dim: int) -> int:
         point = jax.ShapeDtypeStruct((dim,), default_dtype())
@@ -74,7 +71,7 @@ class Polynomial(Kernel):
         return jnp.array(multinomials, x.dtype) * phi, jnp.append(x, 1)[factors].prod(1)
 
 
-class Spectral(Kernel):
+class Spectral(Factored):
     """`sum(s_j * 2 cos(pi j x) sin(pi j u))` with `s_j = (-1)**(j+1) / j**decay`, in one dimension.
 
     Asymmetric and indefinite. Under the uniform law on [0, 1] its singular values are `|s_j|`.
@@ -86,9 +83,6 @@ class Spectral(Kernel):
     def __init__(self, decay: Number = 2.0, terms: int = 32) -> None:
         self.decay = parameter("decay", decay, POSITIVE)
         self.terms = count("terms", terms)
-
-    def __call__(self, x: Point, u: Point) -> Scalar:
-        return matmul(self.features(x)[0], self.features(u)[1])
 
     def rank(self, dim: int) -> int:
         return self.terms
@@ -103,7 +97,9 @@ class Spectral(Kernel):
     def target(self, r: Number) -> "CosineSeries":
         """The function `sum(|s_j|**(2 r) / sqrt(j) * sqrt(2) cos(pi j x))`, of source order `r`."""
         j = np.arange(1.0, self.terms + 1)
-        return CosineSeries(math.sqrt(2) * j ** (-2 * parameter("r", r, POSITIVE) * self.decay - 0.5))
+        return CosineSeries(
+            math.sqrt(2) * j ** (-2 * parameter("r", r, POSITIVE) * self.decay - 0.5)
+        )
 
 
 class CosineSeries(eqx.Module):

@@ -80,6 +80,8 @@ def _entries_per_pair(kernel: Kernel, x: Points) -> int:
     """The size of the kernel's largest intermediate that depends on both of its points."""
     # Axes of these two prime lengths mark the intermediates that have both.
     n, m, dim = 101, 103, x.shape[1]
-    jaxpr = jax.make_jaxpr(gram_tile)(kernel, jnp.zeros((n, dim), x.dtype), jnp.zeros((dim, m), x.dtype))
+    jaxpr = jax.make_jaxpr(gram_tile)(
+        kernel, jnp.zeros((n, dim), x.dtype), jnp.zeros((dim, m), x.dtype)
+    )
     sizes = [math.prod(getattr(v.aval, "shape", ())) for e in jaxpr.eqns for v in e.outvars]
     return max([1] + [size // (n * m) for size in sizes if size % (n * m) == 0])

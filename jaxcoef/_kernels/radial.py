@@ -15,7 +15,9 @@ from .algebra import Kernel, Point, Scalar
 
 def per_dimension(name: str, value: Number, x: Point) -> Number:
     if jnp.shape(value) not in ((), (1,), x.shape):
-        raise ValueError(f"{name} has {len(value)} entries, but the points have {len(x)} dimensions")
+        raise ValueError(
+            f"{name} has {len(value)} entries, but the points have {len(x)} dimensions"
+        )
     return value
 
 

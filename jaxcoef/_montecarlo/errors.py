@@ -15,9 +15,9 @@ from .._core import checks
 from .._core.status import raise_if_failed
 from .._core.transforms import is_perturbed, perturbed_leaves, sparse_jvp
 from .._fitting.fit import refining
-from .._fitting.model import Model, predict
+from .._fitting.model import Model, in_own_precision, predict
 from .._sampling.laws import support
-from .._sampling.problem import Problem, sample_size, staged
+from .._sampling.problem import Problem, require_problem, sample_size, staged
 from .._sampling.quadrature import integrate, pooled
 from .._solvers.base import Job, Solver
 from .._solvers.default import admit, resolve, smallest
@@ -32,14 +32,14 @@ def l2_error(problem: Problem, model: Model) -> Float[Array, "*lam"]:
     """
     if not isinstance(model, Model):
         raise TypeError(f"model must be a Model from jaxcoef.fit, got {type(model).__name__}")
-    problem = staged(problem, np.dtype(model.centres.dtype))
-    if model.centres.shape[-1] != problem.dim:
+    if model.centres.shape[-1] != require_problem(problem).dim:
         raise ValueError(
             f"model was fitted in {model.centres.shape[-1]} dimensions, but problem has {problem.dim}"
         )
     if model.outputs not in ((), (1,)):
         raise ValueError(f"model must have one output like the target, got {model.outputs[0]}")
-    error = _l2_error(problem, model)
+    dtype = np.dtype(model.centres.dtype)
+    error = in_own_precision(model, lambda: _l2_error(staged(problem, dtype), model), problem)
     if not checks.is_traced(error) and (np.asarray(model.ok) & ~np.isfinite(error)).any():
         raise ValueError("problem's target or model's kernel is not finite under the marginal")
     return error
@@ -49,10 +49,10 @@ def l2_error(problem: Problem, model: Model) -> Float[Array, "*lam"]:
 def _l2_error(problem: Problem, model: Model) -> Array:
     rules = limit_rules(problem, model.centres.dtype, problem.nodes)
 
-    def residuals(i: int) -> Array:
-        return predict(model, rules[i].points).reshape(model.status.size, -1).T - rules[i].target
+    def errors(i: int) -> Array:
+        return rules[i].errors(predict(model, rules[i].points).reshape(model.status.size, -1).T)
 
-    return pooled(integrate(rules, residuals)).reshape(model.status.shape)
+    return pooled(integrate(rules, errors)).reshape(model.status.shape)
 
 
 def expected_error(
@@ -85,7 +85,9 @@ def expected_error(
         raise TypeError("size is traced, so max_size must give a static bound on it")
     capacity = sample_size("size", size) if max_size is None else sample_size("max_size", max_size)
     size = checks.size_up_to(capacity, size, "max_size")
-    job = Job(capacity, problem.dim, dtype, smallest(lam), 1, checks.count("replicates", replicates))
+    job = Job(
+        capacity, problem.dim, dtype, smallest(lam), 1, checks.count("replicates", replicates)
+    )
     solver = resolve(solver, problem.kernel, job)
     admit(solver, job)
     if isinstance(solver, LowRank):
@@ -141,7 +143,9 @@ def _share(plan: _Plan, key: Array, size: Array, batch: Array) -> Callable[..., 
 def _total(plan: _Plan, term: Callable[[Array], tuple[Any, Array]]) -> _Mean:
     def add(total: _Mean, batch: Array) -> tuple[_Mean, None]:
         value, status = jax.checkpoint(term, prevent_cse=False)(batch)
-        return _Mean(jax.tree.map(jnp.add, total.value, value), jnp.maximum(total.status, status)), None
+        return _Mean(
+            jax.tree.map(jnp.add, total.value, value), jnp.maximum(total.status, status)
+        ), None
 
     batches = jnp.arange(-(-plan.replicates // plan.lanes))
     zero = _Mean(*jax.tree.map(jnp.zeros_like, jax.eval_shape(term, batches[0])))

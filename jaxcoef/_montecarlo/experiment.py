@@ -15,7 +15,7 @@ from .._core import hardware
 from .._core.numerics import einsum, nonzero, poison
 from .._core.status import Status, first_failure, flag
 from .._core.transforms import map_lanes
-from .._fitting.fit import screen
+from .._fitting.arguments import screen
 from .._kernels.gram import gram_product
 from .._sampling.laws import CubeImage
 from .._sampling.problem import Problem, draw
@@ -52,8 +52,12 @@ class Experiment(eqx.Module):
     def run(self, key: Array, sizes: Sizes, lams: Grid, capacity: int) -> Outcome:
         """One sample, fitted at each of the increasing `sizes`, none above `capacity`."""
         arguments, lams = screen(lams, sizes[:, None], capacity)
-        fit = self._stream if self.factors else self._fit_whole
-        by_group, status = fit(key, sizes, lams, capacity)
+        if self.factors:
+            by_group, status = self.by_moments(
+                key, sizes, capacity, self.sums, self._streamed, lams
+            )
+        else:
+            by_group, status = self.by_sample(key, sizes, capacity, self._whole, lams)
         errors = pooled(by_group)
         error, approximation = errors[:, 0], lax.stop_gradient(errors[:, 0] - errors[:, -1])
         status = first_failure(arguments, status, flag(~jnp.isfinite(error), Status.NOT_FINITE))
@@ -61,56 +65,64 @@ class Experiment(eqx.Module):
             status = self.solver.judged(status, jnp.abs(approximation) / nonzero(error))
         return Outcome(poison(error, status == 0), by_group[:, 0], approximation, status)
 
-    def _errors(self, fitted: Callable[..., Array]) -> Norms:
-        return integrate(self.rules, lambda i: fitted(i) - self.rules[i].target)
-
-    def _fit_whole(self, key: Array, sizes: Sizes, lams: Grid, capacity: int) -> tuple[Array, Array]:
+    def _whole(self, data: Data, lam: Array) -> tuple[Array, Array]:
         kernel = self.problem.kernel
-        x, y = draw(key, self.problem, jnp.arange(capacity), lams.dtype)
+        solution = self.solver.solve(kernel, data, lam)
 
-        def at_size(arguments: tuple[Array, Array]) -> tuple[Array, Array]:
-            size, lam = arguments
-            data = Data(x, y[:, None], None, size)
-            solution = self.solver.solve(kernel, data, lam)
-            coef = solution.coef[:, 0].T
-            errors = self._errors(lambda i: gram_product(kernel, self.rules[i].points, data.x, coef))
-            return errors[None], solution.status
+        def errors(i: int) -> Norms:
+            rule = self.rules[i]
+            return rule.errors(gram_product(kernel, rule.points, data.x, solution.coef[:, 0].T))
 
-        if len(sizes) == 1:
-            return jax.tree.map(lambda leaf: leaf[None], at_size((sizes[0], lams[0])))
-        return lax.map(at_size, (sizes, lams))
+        return integrate(self.rules, errors)[None], solution.status
 
-    def _stream(self, key: Array, sizes: Sizes, lams: Grid, capacity: int) -> tuple[Array, Array]:
+    def sums(self, x: Array, y: Array, counted: Array) -> list[Sums]:
+        return [f.sums(Block(x, counted[None], (counted * y)[None])) for f in self.factors]
+
+    def _streamed(self, totals: list[Sums], size: Array, lam: Array) -> tuple[Array, Array]:
+        norms, codes = [], []
+        for factors, tables, total in zip(self.factors, self.tables, totals, strict=True):
+            _, w, status = factors.solve(total, size, lam)
+            norms.append(self.errors(tables, w[:, 0]))
+            codes.append(status)
+        return jnp.stack(norms), first_failure(*codes)
+
+    def errors(self, tables: list[Array], weights: Float[Array, "k rank"]) -> Norms:
+        """The errors of combinations of functions that are tabulated at the rules' points."""
+        return integrate(
+            self.rules, lambda i: self.rules[i].errors(einsum("nr,kr->nk", tables[i], weights))
+        )
+
+    def by_sample(self, key: Array, sizes: Sizes, capacity: int, use: Callable, inputs: Any) -> Any:
+        """`use(data, input)` at each size, with the whole sample in memory."""
+        x, y = draw(key, self.problem, jnp.arange(capacity), self.dtype)
+        return lax.map(lambda row: use(Data(x, y[:, None], None, row[0]), row[1]), (sizes, inputs))
+
+    def by_moments(
+        self, key: Array, sizes: Sizes, capacity: int, sums: Callable, use: Callable, inputs: Any
+    ) -> Any:
+        """`use(totals, size, input)` at each size, for the totals of `sums(x, y, counted)` over
+        the sample's blocks. One pass serves all sizes."""
         rows = min(self.factors[0].block_rows, capacity)
 
-        def sums(start: Array, stop: Array, blocks: Array | int) -> list[Sums]:
-            def block_sums(number: Array) -> list[Sums]:
+        def segment(start: Array, stop: Array) -> Any:
+            def block(number: Array) -> Any:
                 indices = start + number * rows + jnp.arange(rows)
-                x, y = draw(key, self.problem, jnp.minimum(indices, stop - 1), lams.dtype)
-                counted = (indices < stop).astype(y.dtype)[None]
-                return [f.sums(Block(x, counted, counted * y[None])) for f in self.factors]
+                x, y = draw(key, self.problem, jnp.minimum(indices, stop - 1), self.dtype)
+                return sums(x, y, (indices < stop).astype(y.dtype))
 
-            return accumulate(block_sums, blocks)
+            length = capacity if self.reversible else stop - start
+            return accumulate(block, -(-length // rows))
 
-        def solve(totals: list[Sums], size: Array, lam: Array) -> tuple[Array, Array]:
-            fits = [f.solve(total, size, lam) for f, total in zip(self.factors, totals, strict=True)]
-            norms = [
-                self._errors(lambda i, tables=tables, w=w: einsum("nr,lr->nl", tables[i], w[:, 0]))
-                for tables, (_, w, _) in zip(self.tables, fits, strict=True)
-            ]
-            return jnp.stack(norms), first_failure(*(status for *_, status in fits))
+        def extend(totals: Any, row: tuple) -> tuple[Any, Any]:
+            totals = jax.tree.map(jnp.add, totals, segment(*row[:2]))
+            return totals, use(totals, *row[1:])
 
-        if self.reversible:
-            totals = sums(0 * sizes[0], sizes[0], -(-capacity // rows))
-            return jax.tree.map(lambda leaf: leaf[None], solve(totals, sizes[0], lams[0]))
+        empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(segment, sizes[0], sizes[0]))
+        return lax.scan(extend, empty, (jnp.append(0, sizes[:-1]), sizes, inputs))[1]
 
-        def extend(totals: list[Sums], segment: tuple) -> tuple[list[Sums], tuple[Array, Array]]:
-            start, stop, lam = segment
-            totals = jax.tree.map(jnp.add, totals, sums(start, stop, -((start - stop) // rows)))
-            return totals, solve(totals, stop, lam)
-
-        empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(sums, sizes[0], sizes[0], 0))
-        return lax.scan(extend, empty, (jnp.append(0, sizes[:-1]), sizes, lams))[1]
+    @property
+    def dtype(self) -> np.dtype:
+        return self.rules[0].points.dtype
 
 
 @partial(jax.jit, static_argnums=(1, 2))
@@ -120,9 +132,13 @@ def limit_rules(problem: Problem, dtype: np.dtype, count: int) -> tuple[Rule, ..
 
 def set_up(problem: Problem, solver: Solver, dtype: np.dtype, reversible: bool) -> Experiment:
     if not isinstance(solver, LowRank):
-        return Experiment(problem, solver, limit_rules(problem, dtype, problem.nodes), (), [], reversible)
+        return Experiment(
+            problem, solver, limit_rules(problem, dtype, problem.nodes), (), [], reversible
+        )
     # An expansion has no cusp at each centre, so it needs fewer nodes.
-    thin = solver.expansions and problem.dim == 1 and isinstance(problem.marginal.settled(), CubeImage)
+    thin = (
+        solver.expansions and problem.dim == 1 and isinstance(problem.marginal.settled(), CubeImage)
+    )
     rules = limit_rules(problem, dtype, problem.nodes // 4 if thin else problem.nodes)
     factors = solver.factors(problem.kernel, problem.dim, dtype)
     return Experiment(problem, solver, rules, factors, _tables(factors, rules), reversible)
@@ -133,7 +149,9 @@ def _tables(factors: tuple[Factors, ...], rules: tuple[Rule, ...]) -> list[list[
     return [[poison(f.phi(r.points), f.phi.covers(r.points)) for r in rules] for f in factors]
 
 
-def over_replicates(run: Callable[[Array], Any], key: Array, replicates: Int[Array, " lanes"]) -> Any:
+def over_replicates(
+    run: Callable[[Array], Any], key: Array, replicates: Int[Array, " lanes"]
+) -> Any:
     """`run` on the key of each replicate."""
     return map_lanes(lambda replicate: run(jax.random.fold_in(key, replicate)), replicates)
 
@@ -142,4 +160,6 @@ def lanes(solver: Solver, job: Job) -> int:
     """Replicates to run at once. A CPU is fastest with one, which stays in its cache."""
     if hardware.on_cpu():
         return 1
-    return int(np.clip(hardware.free_memory() / 2 // solver.memory(job), 1, min(job.replicates, 1024)))
+    return int(
+        np.clip(hardware.free_memory() / 2 // solver.memory(job), 1, min(job.replicates, 1024))
+    )

@@ -123,7 +123,9 @@ class TruncatedNormal(_OnBox):
         self.scale = parameter("scale", scale, POSITIVE, max_ndim=1)
         self.low, self.high, self.dim = _box(low, high, dim, mean=self.mean, scale=self.scale)
         # Further out, the box's probability underflows in float32.
-        gap = (abs(self.mean - (self.low + self.high) / 2) - (self.high - self.low) / 2) / self.scale
+        gap = (
+            abs(self.mean - (self.low + self.high) / 2) - (self.high - self.low) / 2
+        ) / self.scale
         near = Domain("at most 12", lambda v: v <= 12)
         parameter("the distance from mean to the box over scale", gap, near, max_ndim=1)
 

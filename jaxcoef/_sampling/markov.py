@@ -42,7 +42,9 @@ class Markov(Marginal):
             raise TypeError(f"base must be Uniform, Beta, TruncatedNormal or Transformed: {base!r}")
         shapes = jnp.shape(self.transition), jnp.shape(self.initial)
         if not shapes[1] or shapes[0] != 2 * shapes[1]:
-            raise ValueError(f"transition and initial must have shapes (n, n) and (n,), got {shapes}")
+            raise ValueError(
+                f"transition and initial must have shapes (n, n) and (n,), got {shapes}"
+            )
         one = Domain("1", lambda v: abs(v - 1) < 1e-6)
         require("the sum of each row of transition", self.transition.sum(1), one)
         require("the sum of initial", self.initial.sum(), one)
@@ -51,7 +53,9 @@ class Markov(Marginal):
             for _ in range(2 * len(reach).bit_length()):
                 reach = reach @ reach
             if not reach.all(0).any():
-                raise ValueError("transition breaks Doeblin's condition: it is periodic or reducible")
+                raise ValueError(
+                    "transition breaks Doeblin's condition: it is periodic or reducible"
+                )
 
     @property
     def dim(self) -> int:  # type: ignore[override]
@@ -97,7 +101,9 @@ class Slabs(CubeImage):
     def transform(self, unit: Point) -> Point:
         before = jnp.cumsum(self.probabilities) - self.probabilities
         passed = jnp.clip(unit[0] - before, 0, self.probabilities)
-        filled = jnp.where(self.probabilities > 0, passed / nonzero(self.probabilities), unit[0] > before)
+        filled = jnp.where(
+            self.probabilities > 0, passed / nonzero(self.probabilities), unit[0] > before
+        )
         return self.base.transform(unit.at[0].set(inside_unit(filled.mean())))
 
     def bounds(self) -> Bounds | None:

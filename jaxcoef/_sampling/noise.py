@@ -29,6 +29,10 @@ class Noise(eqx.Module):
         """Moments below this order are finite, and no others. None if unknown."""
         return None
 
+    def variance(self, x: Point) -> Scalar | None:
+        """None if unknown."""
+        return None
+
 
 class Scaled(Noise):
     scale: Any
@@ -40,6 +44,12 @@ class Scaled(Noise):
     @property
     def tail_index(self) -> Number:
         return math.inf
+
+    @abc.abstractmethod
+    def standard_variance(self) -> Number: ...
+
+    def variance(self, x: Point) -> Scalar:
+        return self.scale_at(x) ** 2 * jnp.asarray(self.standard_variance(), x.dtype)
 
     def scale_at(self, x: Point) -> Scalar:
         if not isinstance(self.scale, Function):
@@ -68,6 +78,9 @@ class Uniform(_ScaleOnly):
     def standard(self, row: Row) -> Scalar:
         return 2 * row.uniform() - 1
 
+    def standard_variance(self) -> Number:
+        return 1 / 3
+
 
 class Gaussian(_ScaleOnly):
     """Normal, with standard deviation `scale`."""
@@ -75,12 +88,18 @@ class Gaussian(_ScaleOnly):
     def standard(self, row: Row) -> Scalar:
         return row.normal()
 
+    def standard_variance(self) -> Number:
+        return 1.0
+
 
 class Laplace(_ScaleOnly):
     """Two-sided exponential, with mean absolute value `scale`."""
 
     def standard(self, row: Row) -> Scalar:
         return jnp.log(row.child(0).uniform() / row.child(1).uniform())
+
+    def standard_variance(self) -> Number:
+        return 2.0
 
 
 class StudentT(Scaled):
@@ -101,6 +120,9 @@ class StudentT(Scaled):
         exponential, sine = row.polar()
         return jnp.sqrt(self.df * jnp.expm1(2 * exponential / self.df)) * sine
 
+    def standard_variance(self) -> Number:
+        return self.df / jnp.maximum(self.df - 2, 0)
+
 
 class Pareto(Scaled):
     """`scale` times a Pareto variable on `[1, inf)` of tail index `shape > 1`, less its mean."""
@@ -119,6 +141,9 @@ class Pareto(Scaled):
     def standard(self, row: Row) -> Scalar:
         return jnp.expm1(-jnp.log(row.uniform()) / self.shape) - 1 / (self.shape - 1)
 
+    def standard_variance(self) -> Number:
+        return self.shape / ((self.shape - 1) ** 2 * jnp.maximum(self.shape - 2, 0))
+
 
 class LogNormal(Scaled):
     """`scale` times `exp(sigma * normal)`, less its mean."""
@@ -131,6 +156,9 @@ class LogNormal(Scaled):
 
     def standard(self, row: Row) -> Scalar:
         return jnp.expm1(self.sigma * row.normal()) - jnp.expm1(self.sigma**2 / 2)
+
+    def standard_variance(self) -> Number:
+        return jnp.exp(self.sigma**2) * jnp.expm1(self.sigma**2)
 
 
 class Sampler(Noise):

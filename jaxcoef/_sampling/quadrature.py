@@ -41,18 +41,21 @@ class Rule(NamedTuple):
         values = values.reshape(*self.weights.shape, -1)
         return norm(values * jnp.sqrt(self.weights)[..., None], axis=1).T
 
+    def errors(self, fitted: Float[Array, "groups*n k"]) -> Norms:
+        return self.norms(fitted - self.target)
+
 
 def pooled(norms: Float[Array, "... groups"]) -> Float[Array, "..."]:
     return norm(norms) / math.sqrt(norms.shape[-1])
 
 
-def integrate(rules: tuple[Rule, ...], values: Callable[[int], Array]) -> Norms:
-    """The L2 norms of functions, given their values at the points of each rule that is needed."""
-    first = rules[0].norms(values(0))
+def integrate(rules: tuple[Rule, ...], norms: Callable[..., Norms]) -> Norms:
+    """`norms(i)` by the first rule `i` that is accurate enough."""
+    first = norms(0)
     if len(rules) == 1:
         return first
     rough = jnp.abs(first[:, 0] - first[:, 1]) > _SMOOTH[first.dtype.itemsize] * first[:, 0]
-    return lax.cond(any_in_batch(rough), lambda: rules[1].norms(values(1)), lambda: first[:, :1])
+    return lax.cond(any_in_batch(rough), lambda: norms(1), lambda: first[:, :1])
 
 
 def quadrature(law: Law, target: Target, count: int, dtype: np.dtype) -> tuple[Rule, ...]:
@@ -63,15 +66,20 @@ def quadrature(law: Law, target: Target, count: int, dtype: np.dtype) -> tuple[R
         return Rule(points, jnp.asarray(weights, dtype), jax.vmap(target)(points)[:, None])
 
     if not isinstance(law, CubeImage):
-        key, each = jax.random.key(0, impl="threefry2x32"), count // _GROUPS
-        draws = jax.vmap(lambda i: law.draw(Row.of(key, i, dtype)))(jnp.arange(_GROUPS * each))
-        return (rule(draws, np.full((_GROUPS, each), 1 / each)),)
+        each = count // _GROUPS
+        return (rule(draws(law, _GROUPS * each, dtype), np.full((_GROUPS, each), 1 / each)),)
     if law.dim == 1:
         edges = _refined(lambda u: jnp.append(x := law.transform(u), target(x)), count // 8, dtype)
         cubes = [_quick(), gauss_panels(edges, 8)]
     else:
         cubes = [_square(count) if law.dim == 2 else sobol(law.dim, count)]
     return tuple(rule(image(law, unit, dtype), weights) for unit, weights in cubes)
+
+
+def draws(law: Law, count: int, dtype: np.dtype) -> Float[Array, "n d"]:
+    """Monte Carlo nodes, from a key that no user is likely to sample with."""
+    key = jax.random.key(0x5EED5EED, impl="threefry2x32")
+    return jax.vmap(lambda i: law.draw(Row.of(key, i, dtype)))(jnp.arange(count))
 
 
 def image(law: CubeImage, unit: Any, dtype: np.dtype) -> Float[Array, "n d"]:

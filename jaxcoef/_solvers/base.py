@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from .._core.status import Status, flag
 from .._kernels.algebra import Kernel
 from .series import Series
 
@@ -19,9 +20,13 @@ class Data(eqx.Module):
     y: Float[Array, "T outputs"]
     weights: Float[Array, " T"] | None
     size: Int[Array, ""]
+    # Whether a weight counts repeats of a row, and so of its centre too. Not for `LowRank`.
+    repeats: bool = eqx.field(static=True)
 
-    def __init__(self, x: Array, y: Array, weights: Array | None, size: Array | int) -> None:
-        self.size = jnp.asarray(size)
+    def __init__(
+        self, x: Array, y: Array, weights: Array | None, size: Array | int, repeats: bool = False
+    ) -> None:
+        self.size, self.repeats = jnp.asarray(size), repeats
         counted = jnp.arange(len(x)) < size
         self.x = jnp.where(counted[:, None], x, x[:1])
         self.y = jnp.where(counted[:, None], y, 0)
@@ -30,6 +35,12 @@ class Data(eqx.Module):
     @property
     def counted(self) -> Float[Array, " T"]:
         return (jnp.arange(len(self.x)) < self.size).astype(self.x.dtype)
+
+    @property
+    def status(self) -> Int[Array, ""]:
+        # A bounded kernel can hide an infinite point, and moments a negative weight.
+        valid = jnp.isfinite(self.x).all() & (self.weights is None or (self.weights >= 0).all())
+        return flag(~valid, Status.NOT_FINITE)
 
 
 class Solution(NamedTuple):

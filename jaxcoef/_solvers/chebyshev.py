@@ -11,7 +11,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 from numpy.polynomial import chebyshev, legendre
 
@@ -50,7 +49,9 @@ class Chebyshev(eqx.Module):
         x = self.low[None] + unit.astype(self.low.dtype) * (self.high - self.low)[None]
         return jnp.minimum(x, self.high[None])
 
-    def project(self, values: Float[Array, "nodes functions"], oversampling: int = 1) -> Coefficients:
+    def project(
+        self, values: Float[Array, "nodes functions"], oversampling: int = 1
+    ) -> Coefficients:
         """The nearest series, in mean square, to functions given at the quadrature nodes."""
         values = values.reshape(self.panels, *(oversampling * n for n in self.orders), -1)
         for axis, order in enumerate(self.orders, 1):

@@ -23,7 +23,9 @@ _LINEAR_TIME = (
 
 def require_solver(solver: Any) -> None:
     if not isinstance(solver, Solver | None):
-        raise TypeError(f"solver must be None, solvers.Dense(), Krylov() or LowRank(), got {solver!r}")
+        raise TypeError(
+            f"solver must be None, solvers.Dense(), Krylov() or LowRank(), got {solver!r}"
+        )
 
 
 def resolve(solver: Solver | None, kernel: Kernel, job: Job) -> Solver:

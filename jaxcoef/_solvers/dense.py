@@ -1,14 +1,11 @@
 """The fit by one factorization of the whole matrix."""
 
-from typing import cast
-
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from .._core.hardware import on_cpu
-from .._core.numerics import matmul
-from .._core.status import Status, first_failure, flag
+from .._core.numerics import einsum, matmul, poison
 from .._core.transforms import any_in_batch, one_at_a_time_on_cpu
 from .._kernels.algebra import Kernel
 from .base import Data, Job, Solution, Solver
@@ -20,7 +17,7 @@ class Dense(Solver):
     """One SVD, or one `eigh` if the matrix is symmetric. Time `T**3`, whatever `lam` and `y` are."""
 
     def solve(self, kernel: Kernel, data: Data, lam: Lams) -> Solution:
-        return solve_ridge(_DenseRidge(*ridge_terms(kernel, data, store=True)), data, lam)
+        return solve_ridge(DenseRidge(*ridge_terms(kernel, data, store=True)), lam)
 
     def memory(self, job: Job) -> float:
         return 9.0 * job.size**2 * job.dtype.itemsize
@@ -29,26 +26,26 @@ class Dense(Solver):
         return job.size**3 * (3e-10 if on_cpu() else 2e-11)
 
 
-class _DenseRidge(Ridge):
+class DenseRidge(Ridge):
+    gram: Stored
+
     def powers(self, lam: Lams, count: int) -> Powers:
-        u, s, vt = self._svd()
-        terms = [(matmul(self.y, u) * s[None])[None]]
+        u, s, vt = self.svd()
+        terms = [(matmul(self.weighted_y(), u) * s[None])[None]]
         for _ in range(count):
             terms.append(terms[-1] / _shifted(s, lam))
-        status = first_failure(
-            self.status(self.operator.norm(), lam), flag(jnp.isnan(s).any(), Status.NOT_FINITE)
-        )
-        return matmul(jnp.stack(terms[1:]), vt), status
+        return matmul(jnp.stack(terms[1:]), vt), self.status(jnp.linalg.norm(s), lam)
 
     def inverse(self, values: Path, lam: Lams) -> Path:
-        _, s, vt = self._svd()
-        return matmul(matmul(values, vt.T) / _shifted(s, lam), vt)
+        _, s, vt = self.svd()
+        return matmul(einsum("lmj,ij->lmi", values, vt) / _shifted(s, lam), vt)
 
-    def _svd(self) -> tuple[Array, Array, Array]:
-        """`u, s, vt`, where `s` may carry signs."""
-        matrix = cast(Stored, self.operator).matrix()
-        # LAPACK may never return from a NaN; `status` reports it.
-        matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)
+    def svd(self) -> tuple[Array, Array, Array]:
+        """`u, s, vt` of `A`, where `s` may carry signs. It is NaN if `A` is not finite."""
+        matrix = self.gram.matrix * jnp.outer(jnp.sqrt(self.weights), self.columns)
+        finite = jnp.isfinite(matrix).all()
+        # LAPACK may never return from a NaN.
+        matrix = jnp.where(finite, matrix, 0)
 
         def general() -> tuple[Array, Array, Array]:
             u, s, vt = one_at_a_time_on_cpu(jnp.linalg.svd, matrix)
@@ -58,7 +55,9 @@ class _DenseRidge(Ridge):
             s, u = one_at_a_time_on_cpu(jnp.linalg.eigh, matrix)
             return u, s, u.T
 
-        return lax.cond(any_in_batch(matrix != matrix.T), general, symmetric)
+        skew = jnp.abs(matrix - matrix.T) > 4 * jnp.finfo(matrix.dtype).eps * jnp.abs(matrix)
+        u, s, vt = lax.cond(any_in_batch(skew), general, symmetric)
+        return u, poison(s, finite), vt
 
 
 def _shifted(s: Array, lam: Lams) -> Array:

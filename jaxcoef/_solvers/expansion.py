@@ -74,7 +74,7 @@ def _check(kernel: Kernel, phi: ChebyshevSeries, psi: ChebyshevSeries) -> tuple[
     dim = len(phi.basis.orders)
     corners = np.indices((2,) * dim).reshape(dim, -1).T
     count = _PROBES * (2 if dim == 1 else 1)
-    probes = phi.basis.place(np.concatenate([corners, _spread(count - len(corners), dim)]))
+    probes = phi.basis.place(np.concatenate([corners, spread(count - len(corners), dim)]))
     right, centres = psi(probes), by_coordinate(probes)
 
     def worst(rows: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -86,13 +86,15 @@ def _check(kernel: Kernel, phi: ChebyshevSeries, psi: ChebyshevSeries) -> tuple[
     return errors.max(), values.max()
 
 
-def _spread(count: int, dim: int) -> np.ndarray:
+def spread(count: int, dim: int) -> np.ndarray:
     """A lattice in the unit cube: equal steps along one axis, irrational ones along the others."""
-    steps = np.array([1 / count, math.sqrt(2), math.sqrt(3)])[:dim]
+    steps = np.append(1 / count, 2 ** (np.arange(1, dim) / dim))
     return (np.arange(count)[:, None] + 0.5) * steps % 1
 
 
-def expand_smooth(kernel: Kernel, box: Box, dtype: np.dtype, lam: float, exact_coef: bool) -> Expansion:
+def expand_smooth(
+    kernel: Kernel, box: Box, dtype: np.dtype, lam: float, exact_coef: bool
+) -> Expansion:
     """An expansion that serves every `lam` from this one up.
 
     Coefficients are more sensitive than predictions, by a factor `1 / sqrt(lam)`. `exact_coef`
@@ -162,7 +164,9 @@ def _spectra(kernel: Kernel, box: Box, dtype: np.dtype) -> tuple[list[np.ndarray
     """Per axis, the largest Chebyshev coefficient of each degree along lines through the box."""
     low, high = box
     angles = np.pi * (np.arange(_FIBRE_NODES) + 0.5) / _FIBRE_NODES
-    others = low + (high - low) * np.concatenate([_spread(62, len(low)), np.indices((2,)).T + 0 * low])
+    others = low + (high - low) * np.concatenate(
+        [spread(62, len(low)), np.indices((2,)).T + 0 * low]
+    )
     spectra, largest = [], 0.0
     for axis in range(len(low)):
         lines = np.repeat(others[:: 64 if len(low) == 1 else 7, None], _FIBRE_NODES, 1)

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._core.hardware import on_cpu
 from .._core.numerics import einsum, matmul
 from .._core.status import Status, first_failure, flag
+from .._kernels.algebra import Factored, Kernel
 from .._kernels.gram import Points
 from .derivative import Lams, Path, solve
 from .moments import Moments
@@ -50,9 +52,16 @@ class Factors(eqx.Module):
     @abc.abstractmethod
     def block_rows(self) -> int: ...
 
+    @abc.abstractmethod
+    def joined(self) -> "Factors":
+        """Factors whose `phi` is this `phi` followed by `psi`, for the moments between the two."""
+
+    def means(self, sums: Sums, size: Array) -> Moments:
+        return self.moments(jax.tree.map(lambda total: total / size.astype(total.dtype), sums))
+
     def solve(self, sums: Sums, size: Array, lam: Lams) -> tuple[Path, Path, Int[Array, " lams"]]:
         """The weights of `psi` in `T` times the coefficients, and of `phi` in the fitted function."""
-        moments = self.moments(jax.tree.map(lambda total: total / size.astype(total.dtype), sums))
+        moments = self.means(sums, size)
         t, status = solve(moments, lam)
         status = first_failure(
             flag(jnp.isnan(self.smallest_lam), Status.NOT_FINITE),
@@ -73,7 +82,9 @@ class ExactFactors(Factors):
         phi, psi = jax.vmap(self.phi.kernel.features)(block.x)
         left = einsum("nr,ns->rs", phi, phi * block.weights[0][:, None])
         right = einsum("nr,ns->rs", psi, psi * block.weights[-1][:, None])
-        return Sums(jnp.stack([left, right]), matmul(block.weighted_y, phi), jnp.zeros((), phi.dtype))
+        return Sums(
+            jnp.stack([left, right]), matmul(block.weighted_y, phi), jnp.zeros((), phi.dtype)
+        )
 
     def moments(self, sums: Sums) -> Moments:
         return Moments(sums.squares[0], sums.squares[1], sums.cross)
@@ -81,6 +92,24 @@ class ExactFactors(Factors):
     @property
     def block_rows(self) -> int:
         return _block_rows(len(self.phi.coefficients))
+
+    def joined(self) -> Factors:
+        return exact_factors(
+            _Joined(self.phi.kernel), 2 * len(self.phi.coefficients), self.smallest_lam.dtype
+        )
+
+
+def exact_factors(kernel: Kernel, rank: int, dtype: np.dtype) -> ExactFactors:
+    phi, psi = (FeatureSeries(jnp.eye(rank, dtype=dtype), kernel, side) for side in (0, 1))
+    return ExactFactors(jnp.zeros((), dtype), phi, psi)
+
+
+class _Joined(Factored):
+    kernel: Kernel
+
+    def features(self, x: Array) -> tuple[Array, Array]:
+        both = jnp.append(*self.kernel.features(x))
+        return both, both
 
 
 class ChebyshevFactors(Factors):
@@ -109,6 +138,12 @@ class ChebyshevFactors(Factors):
     def block_rows(self) -> int:
         orders = self.phi.basis.orders
         return _block_rows((2 * max(orders)) ** max(len(orders) - 1, 1))
+
+    def joined(self) -> Factors:
+        both = ChebyshevSeries(
+            jnp.hstack([self.phi.coefficients, self.psi.coefficients]), self.phi.basis
+        )
+        return ChebyshevFactors(self.smallest_lam, both, both)
 
 
 def _block_rows(row_length: int) -> int:

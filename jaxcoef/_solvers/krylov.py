@@ -52,8 +52,8 @@ class Krylov(Solver):
 
     def solve(self, kernel: Kernel, data: Data, lam: Lams) -> Solution:
         size, dtype = len(data.x), data.x.dtype
-        operator, y = ridge_terms(kernel, data, self._stores(size, dtype))
-        return solve_ridge(_KrylovRidge(operator, y, self.max_steps or size), data, lam)
+        terms = ridge_terms(kernel, data, self._stores(size, dtype))
+        return solve_ridge(_KrylovRidge(*terms, self.max_steps or size), lam)
 
     def memory(self, job: Job) -> float:
         lanes = min(job.outputs, _LANES)
@@ -85,23 +85,23 @@ class _KrylovRidge(Ridge):
     max_steps: int = eqx.field(static=True)
 
     def powers(self, lam: Lams, count: int) -> Powers:
-        norm = nonzero(self.operator.norm())
+        norm = nonzero(self.norm())
         status = self.status(norm, lam)
 
         def column(y: Vector) -> tuple[Array, Array]:
             u, length = _normalize(y)
-            g = self.operator.there_and_back(jnp.zeros_like(u), u)[1] / norm
+            g = self.there_and_back(jnp.zeros_like(u), u)[1] / norm
             powers, converged = self._run(norm, g, u, lam, status == 0, count, len(self.y))
             order = jnp.arange(count, dtype=lam.dtype).reshape(-1, 1, 1)
             return powers * (length / norm) / norm ** (2 * order), converged
 
-        powers, converged = _in_lanes(column, self.y)
+        powers, converged = _in_lanes(column, self.weighted_y())
         return jnp.moveaxis(powers, 0, 2), first_failure(
             status, flag(~converged.all(0), Status.OUT_OF_STEPS)
         )
 
     def inverse(self, values: Path, lam: Lams) -> Path:
-        norm = nonzero(self.operator.norm())
+        norm = nonzero(self.norm())
         rows = values.reshape(-1, values.shape[-1])
 
         # Each right-hand side needs a run of its own: the basis grown from y does not serve it.
@@ -115,10 +115,17 @@ class _KrylovRidge(Ridge):
         return _in_lanes(column, rows, lams).reshape(values.shape)
 
     def _run(
-        self, norm: Array, g: Vector, u: Vector | None, lam: Lams, wanted: Array, count: int, runs: int
+        self,
+        norm: Array,
+        g: Vector,
+        u: Vector | None,
+        lam: Lams,
+        wanted: Array,
+        count: int,
+        runs: int,
     ) -> tuple[Array, Array]:
         def there_and_back(v: Vector, offset: Vector) -> tuple[Vector, Vector]:
-            p, back = self.operator.there_and_back(v / norm, offset)
+            p, back = self.there_and_back(v / norm, offset)
             return p, back / norm
 
         mu = lam / norm**2
@@ -126,7 +133,7 @@ class _KrylovRidge(Ridge):
         # A threshold that ignored mu would stop early on a kernel with one dominant direction.
         threshold = jnp.where(wanted, _TOLERANCE[g.dtype.itemsize] * mu / (1 + mu), jnp.inf)
         capacity = _capacity(self.max_steps, len(g), min(runs, _LANES), g.dtype)
-        stride = 4 if isinstance(self.operator, Stored) and not hardware.on_cpu() else 1
+        stride = 4 if isinstance(self.gram, Stored) and not hardware.on_cpu() else 1
         return golub_kahan(there_and_back, g, u, mu, threshold, count, capacity, stride)
 
 

@@ -20,8 +20,8 @@ from .._kernels.algebra import Kernel, KernelLike, as_kernel
 from .base import Data, Job, Solution, Solver
 from .derivative import Lams
 from .expansion import Box, Expansion, NotExpandableError, expand_rough, expand_smooth, factorize
-from .factors import Block, ExactFactors, Factors, accumulate
-from .series import FeatureSeries, Series
+from .factors import Block, Factors, accumulate, exact_factors
+from .series import Series
 
 MAX_FEATURES = 4096
 MAX_ROUGH_TERMS = 1024
@@ -69,7 +69,9 @@ class LowRank(Solver):
         job = Job(len(x), x.shape[1], dtype, np.min(checks.regularization("lam", lam)))
         return self.prepared(stage(as_kernel(kernel), job.dim, dtype), range_of(x), job, True)
 
-    def prepared(self, kernel: Kernel, support: Box | None, job: Job, exact_coef: bool) -> "LowRank":
+    def prepared(
+        self, kernel: Kernel, support: Box | None, job: Job, exact_coef: bool
+    ) -> "LowRank":
         """`prepare` for a staged kernel. `exact_coef` is for fits, whose coefficients are read."""
         if self.expansions is not None:
             return self
@@ -89,7 +91,9 @@ class LowRank(Solver):
         box = low, np.where(high > low, high, low + np.maximum(np.abs(low), 1) * 1e-3)
         with jax.core.eval_context():
             try:
-                return self.with_expansions((expand_smooth(kernel, box, job.dtype, job.smallest_lam, exact_coef),))
+                return self.with_expansions(
+                    (expand_smooth(kernel, box, job.dtype, job.smallest_lam, exact_coef),)
+                )
             except NotExpandableError as error:
                 if exact:
                     return self.with_expansions(())
@@ -99,7 +103,9 @@ class LowRank(Solver):
                         "LowRank(tol=1e-3) for a rough kernel in one dimension"
                     ) from None
             ranks = self.terms, self.terms // 2
-            return self.with_expansions(tuple(expand_rough(kernel, box, job.dtype, rank) for rank in ranks))
+            return self.with_expansions(
+                tuple(expand_rough(kernel, box, job.dtype, rank) for rank in ranks)
+            )
 
     def refined(self, kernel: Kernel) -> "LowRank | None":
         """The same with twice the terms, if it approximates a rough kernel and has room."""
@@ -123,9 +129,7 @@ class LowRank(Solver):
 
     def factors(self, kernel: Kernel, dim: int, dtype: np.dtype) -> tuple[Factors, ...]:
         if not self.expansions:
-            identity = jnp.eye(self.rank(kernel, dim), dtype=dtype)
-            phi, psi = (FeatureSeries(identity, kernel, side) for side in (0, 1))
-            return (ExactFactors(jnp.zeros((), dtype), phi, psi),)
+            return (exact_factors(kernel, self.rank(kernel, dim), dtype),)
         low = self.expansions[0].basis.low
         if (len(low), low.dtype) != (dim, dtype):
             raise ValueError(

@@ -30,7 +30,7 @@ class Moments(System):
         return matmul(self.left, matmul(self.right, t))
 
     def powers(self, lam: Lams, count: int) -> Powers:
-        eigenvalues, root, inverse_root = self._diagonalize()
+        eigenvalues, root, inverse_root = self.diagonalize()
         terms = [matmul(self.cross, root)[None]]
         for _ in range(count):
             terms.append(terms[-1] / (eigenvalues[None, None] + lam[:, None, None]))
@@ -45,7 +45,7 @@ class Moments(System):
 
     def inverse(self, values: Path, lam: Lams) -> Path:
         # Woodbury's identity, which unlike `inverse_root` keeps the part that H annihilates.
-        eigenvalues, root, _ = self._diagonalize()
+        eigenvalues, root, _ = self.diagonalize()
         lam = lam[:, None, None]
         filtered = matmul(matmul(values, root) / (eigenvalues[None, None] + lam), root.T)
         return (values - matmul(filtered, self.left)) / lam
@@ -53,7 +53,7 @@ class Moments(System):
     def inverse_transposed(self, values: Path, lam: Lams) -> Path:
         return jax.vjp(lambda values: self.inverse(values, lam), values)[1](values)[0]
 
-    def _diagonalize(self) -> tuple[Array, Array, Array]:
+    def diagonalize(self) -> tuple[Array, Array, Array]:
         """`s`, `R` and the pseudo-inverse of `R'`, where `R R' = H` and `R' G R = diag(s)`.
 
         `H` is singular for few or crowded points, which rules out a Cholesky factor.
@@ -70,5 +70,7 @@ class Moments(System):
 
 def _eigh(matrix: Array) -> tuple[Array, Array]:
     # LAPACK may never return from a NaN; the status reports it.
-    values, vectors = one_at_a_time_on_cpu(jnp.linalg.eigh, jnp.nan_to_num(matrix, posinf=0, neginf=0))
+    values, vectors = one_at_a_time_on_cpu(
+        jnp.linalg.eigh, jnp.nan_to_num(matrix, posinf=0, neginf=0)
+    )
     return values, vectors

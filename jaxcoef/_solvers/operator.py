@@ -23,103 +23,100 @@ Vector = Float[Array, " T"]
 
 # Rounding moves predictions by about eps / sqrt(lam / |A|^2). These floors on lam / |A|^2, by
 # bytes per number, keep that under 1e-6 in float64 and 1e-3 in float32.
-_FLOOR = {8: 1e-17, 4: 1e-7}
+FLOOR = {8: 1e-17, 4: 1e-7}
 
 
-class Operator(eqx.Module):
-    """`diag(rows) K diag(columns)`."""
-
-    rows: Vector
-    columns: Vector
+class Gram(eqx.Module):
+    @abc.abstractmethod
+    def there_and_back(self, v: Vector, rows: Vector, offset: Vector) -> tuple[Vector, Vector]:
+        """`p = rows * (K v) + offset`, and `K' p`."""
 
     @abc.abstractmethod
-    def there_and_back(self, v: Vector, offset: Vector) -> tuple[Vector, Vector]:
-        """`p = A v + offset`, and `A' p`."""
-
-    @abc.abstractmethod
-    def norm(self) -> Float[Array, ""]:
-        """The Frobenius norm, which for unit weights is the root mean square of `K`."""
+    def squares(self, rows: Vector, columns: Vector) -> Float[Array, ""]:
+        """`rows @ K**2 @ columns`."""
 
 
-class Stored(Operator):
-    gram: Float[Array, "T T"]
+class Stored(Gram):
+    matrix: Float[Array, "T T"]
 
-    def there_and_back(self, v: Vector, offset: Vector) -> tuple[Vector, Vector]:
-        p, back = _there_and_back(self.gram, self.rows, self.columns * v, offset)
-        return p, self.columns * back
+    def there_and_back(self, v: Vector, rows: Vector, offset: Vector) -> tuple[Vector, Vector]:
+        p = rows * matmul(self.matrix, v) + offset
+        return p, matmul(p, self.matrix)
 
-    def norm(self) -> Float[Array, ""]:
-        return jnp.sqrt((jnp.square(self.rows[:, None] * self.gram) * self.columns[None]).sum())
-
-    def matrix(self) -> Float[Array, "T T"]:
-        return self.rows[:, None] * self.gram * self.columns[None]
+    def squares(self, rows: Vector, columns: Vector) -> Float[Array, ""]:
+        return (jnp.square(self.matrix) * rows[:, None] * columns[None]).sum()
 
 
-class Tiled(Operator):
+class Tiled(Gram):
     kernel: Kernel
     x: Float[Array, "T d"]
 
-    def there_and_back(self, v: Vector, offset: Vector) -> tuple[Vector, Vector]:
-        centres, v = by_coordinate(self.x), self.columns * v
+    def there_and_back(self, v: Vector, rows: Vector, offset: Vector) -> tuple[Vector, Vector]:
+        centres, height = by_coordinate(self.x), tile_rows(len(v))
 
         # Each tile serves both products, which halves the kernel evaluations.
         def visit(total: Vector, tile: tuple[Array, Array, Array]) -> tuple[Vector, Array]:
-            x, rows, offset = tile
-            p, back = _there_and_back(gram_tile(self.kernel, x, centres), rows, v, offset)
+            p, back = Stored(gram_tile(self.kernel, tile[0], centres)).there_and_back(v, *tile[1:])
             return total + back, p
 
-        height = tile_rows(len(v))
-        tiles = split_rows(self.x, height), *(
-            split_rows(vector, height, "constant") for vector in (self.rows, offset)
-        )
-        back, p = scan_tiles(visit, jnp.zeros_like(v + offset), tiles)
-        return p.ravel()[: len(v)], self.columns * back
+        padded = (split_rows(vector, height, "constant") for vector in (rows, offset))
+        back, p = scan_tiles(visit, jnp.zeros_like(v), (split_rows(self.x, height), *padded))
+        return p.ravel()[: len(v)], back
 
-    def norm(self) -> Float[Array, ""]:
-        by_row = gram_product(lambda x, u: self.kernel(x, u) ** 2, self.x, self.x, self.columns)
-        return jnp.sqrt(matmul(self.rows**2, by_row))
-
-
-def _there_and_back(gram: Array, rows: Array, v: Array, offset: Array) -> tuple[Array, Array]:
-    p = rows * matmul(gram, v) + offset
-    return p, matmul(rows * p, gram)
+    def squares(self, rows: Vector, columns: Vector) -> Float[Array, ""]:
+        by_row = gram_product(lambda x, u: self.kernel(x, u) ** 2, self.x, self.x, columns)
+        return matmul(rows, by_row)
 
 
 class Ridge(System):
-    """`(A'A + lam) t = A' y`."""
+    """`(A'A + lam) t = A' sqrt(weights) y`, for `A = diag(sqrt(weights)) K diag(columns)`.
 
-    operator: Operator
+    What is differentiated takes no square root, so a weight of 0 has a derivative too.
+    """
+
+    gram: Gram
+    weights: Vector
+    columns: Vector
     y: Float[Array, "outputs T"]
 
     def rhs(self) -> Float[Array, "outputs T"]:
-        return jax.vmap(lambda y: self.operator.there_and_back(jnp.zeros_like(y), y)[1])(self.y)
+        zero = jnp.zeros_like(self.columns)
+        return jax.vmap(lambda y: self._back(zero, self.weights * y))(self.y)
 
     def apply(self, t: Vector) -> Vector:
-        return self.operator.there_and_back(t, jnp.zeros_like(t))[1]
+        return self._back(t, jnp.zeros_like(t))
+
+    def _back(self, t: Vector, offset: Vector) -> Vector:
+        return self.columns * self.gram.there_and_back(self.columns * t, self.weights, offset)[1]
+
+    def there_and_back(self, v: Vector, offset: Vector) -> tuple[Vector, Vector]:
+        """`p = A v + offset`, and `A' p`. `offset` must be 0 wherever the weight is."""
+        root = jnp.sqrt(self.weights)
+        p, back = self.gram.there_and_back(self.columns * v, self.weights, root * offset)
+        return p / jnp.where(root == 0, 1, root), self.columns * back
+
+    def weighted_y(self) -> Float[Array, "outputs T"]:
+        return self.y * jnp.sqrt(self.weights)[None]
+
+    def norm(self) -> Float[Array, ""]:
+        """`A`'s Frobenius norm, which for unit weights is the root mean square of `K`."""
+        return jnp.sqrt(self.gram.squares(self.weights, self.columns**2))
 
     def status(self, norm: Array, lam: Lams) -> Int[Array, " lams"]:
         return first_failure(
             flag(~(jnp.isfinite(norm) & jnp.isfinite(self.y).all()), Status.NOT_FINITE),
-            flag(lam < _FLOOR[lam.dtype.itemsize] * norm**2, Status.BELOW_PRECISION),
+            flag(lam < FLOOR[lam.dtype.itemsize] * norm**2, Status.BELOW_PRECISION),
         )
 
 
-def ridge_terms(kernel: Kernel, data: Data, store: bool) -> tuple[Operator, Array]:
-    """The operator and the right-hand sides of a `Ridge`."""
-    root = data.counted if data.weights is None else _root(data.weights, data.counted)
-    rows = root / data.size.astype(root.dtype)
-    if store:
-        operator: Operator = Stored(rows, data.counted, gram_matrix(kernel, data.x, data.x))
-    else:
-        operator = Tiled(rows, data.counted, kernel, data.x)
-    return operator, data.y.T * root[None]
+def ridge_terms(kernel: Kernel, data: Data, store: bool) -> tuple[Gram, Vector, Vector, Array]:
+    """The fields of a `Ridge`."""
+    gram = Stored(gram_matrix(kernel, data.x, data.x)) if store else Tiled(kernel, data.x)
+    weights = data.counted if data.weights is None else data.weights
+    columns = jnp.sqrt(weights) if data.repeats else data.counted
+    return gram, weights, columns / data.size.astype(weights.dtype), data.y.T
 
 
-def _root(weights: Vector, counted: Vector) -> Vector:
-    return jnp.sqrt(jnp.where(counted > 0, weights, 1)) * counted
-
-
-def solve_ridge(system: Ridge, data: Data, lam: Lams) -> Solution:
+def solve_ridge(system: Ridge, lam: Lams) -> Solution:
     t, status = solve(system, lam)
-    scale = data.counted / data.size.astype(t.dtype)
-    return Solution(t * scale[None, None], status, jnp.zeros_like(lam))
+    return Solution(t * system.columns[None, None], status, jnp.zeros_like(lam))

@@ -87,7 +87,9 @@ class _Precision:
 
     def add(self, errors: list[np.ndarray]) -> None:
         if self._rtol:
-            sums = [(e.sum(0, dtype=float), np.einsum("rsl,rsl->sl", e, e, dtype=float)) for e in errors]
+            sums = [
+                (e.sum(0, dtype=float), np.einsum("rsl,rsl->sl", e, e, dtype=float)) for e in errors
+            ]
             self._sums = self._sums + np.concatenate(sums, 1).reshape(2, -1)
             self._count += len(errors[0])
 

@@ -58,7 +58,9 @@ def in_threads(function: Callable[[Any], Any], items: Iterable, threads: int) ->
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def run_replicates(batch: Callable[..., Any], arguments: Any, replicates: np.ndarray, lanes: int) -> Any:
+def run_replicates(
+    batch: Callable[..., Any], arguments: Any, replicates: np.ndarray, lanes: int
+) -> Any:
     """`batch(arguments, numbers)` for up to `SLOTS * lanes` replicates a device, as NumPy."""
     devices = local_devices()
     numbers = np.zeros((SLOTS, len(devices) * lanes), np.uint32)
@@ -71,7 +73,9 @@ def run_replicates(batch: Callable[..., Any], arguments: Any, replicates: np.nda
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _run(batch: Callable[..., Any], devices: tuple, arguments: Any, numbers: jax.Array, used: int) -> Any:
+def _run(
+    batch: Callable[..., Any], devices: tuple, arguments: Any, numbers: jax.Array, used: int
+) -> Any:
     def on_one_device(arguments: Any, numbers: jax.Array, used: int) -> Any:
         def fill(slot: jax.Array, outputs: Any) -> Any:
             new = batch(arguments, numbers[slot])
@@ -94,7 +98,9 @@ def across_hosts(run: Callable[[np.ndarray], Any], replicates: np.ndarray) -> An
     """Give each process an equal share of the replicates, and every process all the results."""
     if jax.process_count() == 1:
         return run(replicates)
-    shares = np.resize(replicates, (jax.process_count(), -(-len(replicates) // jax.process_count())))
+    shares = np.resize(
+        replicates, (jax.process_count(), -(-len(replicates) // jax.process_count()))
+    )
     mine = run(shares[jax.process_index()])
     with jax.enable_x64(True):
         gathered = multihost_utils.process_allgather(mine, tiled=True)

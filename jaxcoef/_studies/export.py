@@ -36,7 +36,9 @@ def table(study: Any) -> str:
     if any(cell.endswith("*") for column in columns for cell in column[1:]):
         lines.append("* at an end of its grid")
     if study.status.any():
-        lines.append(f"{np.count_nonzero(study.status)} cells hold a failed fit; see .ok and .status")
+        lines.append(
+            f"{np.count_nonzero(study.status)} cells hold a failed fit; see .ok and .status"
+        )
     return "\n".join(lines)
 
 

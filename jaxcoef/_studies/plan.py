@@ -57,7 +57,9 @@ def choose(problem: Problem, size: int, lam: Any) -> Solver:
         raise TypeError("choose probes the kernel, so problem and lam must be concrete, not traced")
     sizes, lams = np.array([sample_size("size", size)]), np.reshape(np.asarray(lam), (1, -1))
     with jax.core.eval_context():
-        return plan([problem], sizes, lams, None, checks.default_dtype(), 1, widen=False)[0][0].solver
+        return plan([problem], sizes, lams, None, checks.default_dtype(), 1, widen=False)[0][
+            0
+        ].solver
 
 
 def plan(
@@ -113,7 +115,9 @@ def _low_rank(
             ready = staged(problem, dtype)
             job = Job(int(sizes.max()), problem.dim, dtype, float(lams.min()))
             try:
-                prepared = (solver or LowRank()).prepared(ready.kernel, support(ready.marginal), job, False)
+                prepared = (solver or LowRank()).prepared(
+                    ready.kernel, support(ready.marginal), job, False
+                )
                 method = Method(ready, prepared, dtype)
                 if not prepared.is_approximate:
                     _try_against_dense(method, lams)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 _SIZE, _LAM = "sample size $T$", r"$\lambda$"
+_PARTS = "sample", "I", "II", "measure", "regularization"
 _NORM = r"$\Vert f_{z,\lambda} - f_\rho \Vert_\rho$"
 
 
@@ -32,7 +33,9 @@ def _new_axes() -> Any:
 def legend(ax: Any) -> None:
     """Users' names stay text: no mathtext, and no hiding of those that start with `_`."""
     lines = [line for line in ax.lines if not line.get_label().startswith("_child")]
-    for text, line in zip(ax.legend(lines, [""] * len(lines), fontsize="small").texts, lines, strict=True):
+    for text, line in zip(
+        ax.legend(lines, [""] * len(lines), fontsize="small").texts, lines, strict=True
+    ):
         text.set(text=line.get_label(), parse_math=False)
 
 
@@ -57,12 +60,16 @@ def _curves(studies: dict[str, Any], ax: Any, slopes: Mapping | None) -> None:
         best, sizes = (order, study.best_column[order]), study.sizes[order]
         (line,) = ax.loglog(sizes, study.typical[best], "o-", markersize=3.5, label=name)
         low, high = study.interval()
-        ax.fill_between(sizes, low[best], high[best], color=line.get_color(), alpha=0.2, linewidth=0)
+        ax.fill_between(
+            sizes, low[best], high[best], color=line.get_color(), alpha=0.2, linewidth=0
+        )
         ends[name] = study.typical[best][-1], line.get_color()
     for name, exponent in (slopes or {}).items():
         end, color = ends.get(name, (min(end for end, _ in ends.values()), "0.4"))
         reference = end * (sizes / sizes[-1]) ** -float(exponent)
-        ax.loglog(sizes, reference, "--", color=color, linewidth=1, label=f"{name}: slope −{exponent:.3f}")
+        ax.loglog(
+            sizes, reference, "--", color=color, linewidth=1, label=f"{name}: slope −{exponent:.3f}"
+        )
     ax.set(xlabel=_SIZE, ylabel=_label(study))
     legend(ax)
 
@@ -79,8 +86,12 @@ def _against_lams(study: Any, ax: Any) -> None:
     from matplotlib import cm, colors
 
     study = _widest(study)
-    shades = cm.ScalarMappable(colors.LogNorm(study.sizes.min(), study.sizes.max() * 1.001), "viridis")
-    for size, lams, *rows in zip(study.sizes, study.lams, study.typical, *study.interval(), strict=True):
+    shades = cm.ScalarMappable(
+        colors.LogNorm(study.sizes.min(), study.sizes.max() * 1.001), "viridis"
+    )
+    for size, lams, *rows in zip(
+        study.sizes, study.lams, study.typical, *study.interval(), strict=True
+    ):
         order, color = np.argsort(lams), shades.to_rgba(size)
         typical, low, high = (row[order] for row in rows)
         ax.loglog(lams[order], typical, color=color, linewidth=1.2)
@@ -98,17 +109,31 @@ def _map(study: Any, ax: Any) -> None:
     rows = np.argsort(study.sizes)
     cells = rows[:, None], np.argsort(study.lams[rows], 1)
     sizes = np.broadcast_to(study.sizes[:, None], study.lams.shape)
-    mesh = ax.pcolormesh(sizes[cells], study.lams[cells], study.typical[cells], norm="log", shading="gouraud")
-    ax.loglog(study.sizes[rows], study.best_lam[rows], "o-", color="tab:red", markersize=3.5, label="best λ")
-    ax.set(xlabel=_SIZE, ylabel=_LAM, xlim=sizes[rows[[0, -1]], 0], ylim=(study.lams.min(), study.lams.max()))
+    mesh = ax.pcolormesh(
+        sizes[cells], study.lams[cells], study.typical[cells], norm="log", shading="gouraud"
+    )
+    ax.loglog(
+        study.sizes[rows],
+        study.best_lam[rows],
+        "o-",
+        color="tab:red",
+        markersize=3.5,
+        label="best λ",
+    )
+    ax.set(
+        xlabel=_SIZE,
+        ylabel=_LAM,
+        xlim=sizes[rows[[0, -1]], 0],
+        ylim=(study.lams.min(), study.lams.max()),
+    )
     ax.figure.colorbar(mesh, ax=ax, label=_label(study))
     legend(ax)
 
 
 def _parts(study: Any, ax: Any, along: np.ndarray, cells: tuple) -> None:
-    parts = {name: extra for name, extra in study.extras.items() if name != "slope"}
+    parts = {name: extra for name, extra in study.extras.items() if name in _PARTS}
     if not parts:
-        raise ValueError("this plot needs a sweep with extras, such as [theory.Decomposition()]")
+        raise ValueError("this plot needs a sweep with extras=[theory.Decomposition()]")
     ax.loglog(along, study.typical[cells], "k", linewidth=2, label="total")
     for name, part in parts.items():
         if part.typical[cells].any():

@@ -85,8 +85,13 @@ class Sweep(Estimate):
             self,
             values=self.values[..., kept],
             names=self.names[kept],
-            extras={n: Estimate(e.values[..., kept], e.finite_variance) for n, e in self.extras.items()},
-            **{f: getattr(self, f)[:, kept] for f in ("lams", "status", "group_means", "refinement")},
+            extras={
+                n: Estimate(e.values[..., kept], e.finite_variance) for n, e in self.extras.items()
+            },
+            **{
+                f: getattr(self, f)[:, kept]
+                for f in ("lams", "status", "group_means", "refinement")
+            },
         )
 
     def rate(
@@ -222,7 +227,9 @@ def load(path: str | os.PathLike) -> Any:
 
 def from_records(records: dict[str | None, storage.Record]) -> Sweep | Comparison:
     arms = {name: _sweep(record) for name, record in records.items()}
-    return arms[None] if None in arms else Comparison({str(name): arm for name, arm in arms.items()})
+    return (
+        arms[None] if None in arms else Comparison({str(name): arm for name, arm in arms.items()})
+    )
 
 
 def _record(study: Sweep) -> storage.Record:

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._core.function import stage as staged
+from .._core.numerics import poison
 from .._core.status import Status
 from .._montecarlo.experiment import Experiment, lanes, over_replicates
 from .._montecarlo.measure import Measure
@@ -61,7 +63,8 @@ class _Program:
             else:
                 outcome = run(lams)
             for measure in measures:
-                extras |= measure(experiment, key, sizes, lams, self.capacity)
+                values = measure(experiment, key, sizes, lams, self.capacity)
+                extras |= {name: poison(v, outcome.status == 0) for name, v in values.items()}
             return Batch(*outcome, extras, jnp.full(len(sizes), self.solver, jnp.int8))
 
         return over_replicates(one, key, replicates)
@@ -146,7 +149,9 @@ class Runner:
         """Each replicate climbs on its own, so its result does not depend on its batch."""
         failed = np.isin(batch.status, _WORTH_RETRYING).any(2)
         coarse = (batch.status == Status.ABOVE_TOLERANCE).any(2)
-        for (column, index), too_coarse in itertools.product(enumerate(stage.indices), [True, False]):
+        for (column, index), too_coarse in itertools.product(
+            enumerate(stage.indices), [True, False]
+        ):
             rows = np.flatnonzero((failed & (coarse == too_coarse))[:, column])
             if rows.size and (retry := self._next(stage, index, too_coarse)):
                 again = self._run(retry, replicates[rows])
@@ -174,8 +179,13 @@ class Runner:
         experiment = self._experiments[id(method.solver)]
         job = method.job(capacity, lams, self._replicates)
         with method.precision():
-            measures = tuple(m.prepared(experiment, sizes, lams) for m in self._measures)
-            arguments = jax.device_put((experiment, measures, self._key, sizes, lams.astype(method.dtype)))
+            measures = tuple(
+                staged(m, method.problem.dim, method.dtype).prepared(experiment, sizes, lams)
+                for m in self._measures
+            )
+            arguments = jax.device_put(
+                (experiment, measures, self._key, sizes, lams.astype(method.dtype))
+            )
         return _Stage(
             method,
             indices,

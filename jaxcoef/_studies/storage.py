@@ -62,7 +62,8 @@ class Ledger:
 
     def __init__(self, first: Record, capacity: int) -> None:
         self._errors, *extras = (
-            np.empty((capacity, *a.shape[1:]), a.dtype) for a in (first.errors, *first.extras.values())
+            np.empty((capacity, *a.shape[1:]), a.dtype)
+            for a in (first.errors, *first.extras.values())
         )
         self._extras = dict(zip(first.extras, extras, strict=True))
         self.record = first._replace(errors=first.errors[:0])
@@ -111,7 +112,9 @@ def dump(file: IO, records: Records) -> None:
         arrays |= {f"{prefix}extras/{extra}": values for extra, values in record.extras.items()}
         described = {f: v for f, v in record._asdict().items() if f not in _ARRAYS}
         problems.append(described | {"name": name, "extras": list(record.extras)})
-    np.savez(file, format_version=FORMAT_VERSION, header=json.dumps({"problems": problems}), **arrays)
+    np.savez(
+        file, format_version=FORMAT_VERSION, header=json.dumps({"problems": problems}), **arrays
+    )
 
 
 def read(path: str | os.PathLike) -> Records:

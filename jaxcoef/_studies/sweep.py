@@ -1,6 +1,5 @@
 """The sweep driver."""
 
-import contextlib
 import importlib
 import os
 import time
@@ -12,6 +11,7 @@ import jax
 import numpy as np
 
 from .._core import checks, hardware
+from .._core.function import stage
 from .._core.status import Status
 from .._montecarlo.measure import Measure
 from .._sampling.problem import Problem, require_problem, staged
@@ -68,7 +68,7 @@ def sweep(
     Returns:
         A `Sweep`, or for a dict of problems a `Comparison`.
     """
-    started, dtype = time.monotonic(), driver_dtype(dtype)
+    started, dtype = time.monotonic(), checks.driver_dtype(dtype)
     problems, replicates = _by_name(problem), checks.count("replicates", replicates)
     if rtol is not None:
         rtol = checks.parameter("rtol", rtol, checks.POSITIVE)
@@ -79,6 +79,8 @@ def sweep(
         deadline = started + checks.parameter("max_seconds", max_seconds, checks.POSITIVE)
     if not isinstance(extras, Sequence) or not all(isinstance(e, Measure) for e in extras):
         raise TypeError(f"extras must be a list of measures from jaxcoef.theory, got {extras!r}")
+    if extras and dtype != FLOAT64:
+        raise ValueError(f"extras need dtype float64, got {dtype}")
 
     with jax.enable_x64(dtype == FLOAT64):
         key, grid = checks.random_key(key), make_grid(sizes, lams)
@@ -100,13 +102,6 @@ def sweep(
             records = collect(runners, describe, store, Goal(replicates, rtol, deadline), progress)
     _report_failures(records)
     return from_records(records)
-
-
-def driver_dtype(dtype: Any) -> np.dtype:
-    with contextlib.suppress(TypeError):
-        if (chosen := np.dtype(dtype or np.float64)) in (np.float32, np.float64):
-            return chosen
-    raise ValueError(f"dtype must be float64 or float32, got {dtype!r}")
 
 
 def has_finite_variance(problem: Problem) -> bool:
@@ -136,12 +131,14 @@ def _require_room(replicates: int, cells: int) -> None:
 
 
 def _info(key: jax.Array, problem: Problem, grid: Grid, settings: dict[str, Any]) -> dict[str, Any]:
-    words, ready = np.asarray(jax.random.key_data(key)), staged(problem, settings["dtype"])
+    words, dtype = np.asarray(jax.random.key_data(key)), settings["dtype"]
+    ready = staged(problem, dtype)
+    settings = settings | {"extras": stage(settings["extras"], problem.dim, dtype)}
     packages = "jaxcoef", "jax", "jaxlib", "numpy"
     return {
         "key": words.tolist(),
         "problem": repr(problem),
-        "dtype": settings["dtype"].name,
+        "dtype": dtype.name,
         "device": devices.describe(),
         "versions": {name: importlib.import_module(name).__version__ for name in packages},
         "identity": identity(key=words, **grid._asdict(), problem=ready, **settings),

@@ -1,0 +1,67 @@
+"""The demonstration, and what the theory says of it."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import theory
+from .._sampling.drift import Mixture
+from .._sampling.laws import Uniform
+from .._sampling.noise import StudentT
+from .._sampling.problem import Problem, staged
+from .._studies.identity import identity
+from .._studies.result import Comparison, Sweep
+from .report import Prediction, Predictions, arms_of
+
+NAMES = "demo", "iid", "drift"
+GRID = np.geomspace(1e-6, 1e-1, 21)
+_ORDER = 0.75
+_FIVE, _SEVEN = theory.theorem_5_schedule(_ORDER), theory.theorem_7_schedule(_ORDER)
+LAMS = {"Theorem 5": _FIVE, "Theorem 7": _SEVEN, "best on grid": GRID}
+
+
+def problems(name: str) -> Any:
+    marginals = {"iid": Uniform(), "drift": Mixture(Uniform(), Uniform(0.0, 0.2), rate=0.999)}
+    arms = {
+        arm: theory.spectral_problem(_ORDER, marginal=marginal, noise=StudentT(3.0, 0.3))
+        for arm, marginal in marginals.items()
+    }
+    return arms.get(name, arms)
+
+
+def predictions(study: Sweep | Comparison) -> Predictions:
+    """Predictions for the arms of a study that are the demonstration's own."""
+    return {
+        name: _predictions(problem, arm)
+        for name, arm in arms_of(study).items()
+        for problem in problems("demo").values()
+        if _is_study_of(problem, arm)
+    }
+
+
+def _is_study_of(problem: Problem, study: Sweep) -> bool:
+    dtype = np.dtype(study.info["dtype"])
+    with jax.enable_x64(dtype.itemsize == 8):
+        return identity(problem=staged(problem, dtype)).items() <= study.info["identity"].items()
+
+
+def _predictions(problem: Problem, study: Sweep) -> dict[str, Prediction]:
+    bounds, sizes = theory.Bounds(problem, _ORDER), study.sizes
+    # Theorem 7 is for i.i.d. samples. Under drift, the sharpened Theorem 5 has the same exponent.
+    if isinstance(problem.marginal, Uniform):
+        seventh = bounds.theorem_7(sizes, _SEVEN(sizes)[:, None])
+    else:
+        seventh = bounds.theorem_5(sizes, _SEVEN(sizes)[:, None], sharpened=True)
+    # At so large a lam, the regularization error lam**r is nearly all of the error.
+    observed, best = _ORDER * _FIVE.theta, theory.spectral_schedule(_ORDER).exponent
+    known = {
+        "Theorem 5": Prediction(
+            observed,
+            f"{observed:.3f} (bound {_FIVE.exponent:.3f})",
+            bounds.theorem_5(sizes, _FIVE(sizes)[:, None])[:, 0],
+        ),
+        "Theorem 7": Prediction(_SEVEN.exponent, f"{_SEVEN.exponent:.3f}", seventh[:, 0]),
+        "best on grid": Prediction(best, f"{best:.3f}", None),
+    }
+    return {name: prediction for name, prediction in known.items() if name in study.names}

@@ -1,0 +1,1 @@
+"""Integral operators, the error decomposition, constants and bounds, on the host in float64."""

@@ -1,0 +1,164 @@
+"""Every marginal `rho_t` as a combination of a few fixed quadrature rules.
+
+A mixture is a combination of its two laws, and a Markov chain of its slabs. A moved law is a smooth
+function of how far it has moved, so it is interpolated between a few positions.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from numpy.polynomial import chebyshev, legendre
+
+from .._sampling.drift import Contraction, Drift, Mixture, Shift
+from .._sampling.laws import CubeImage, Law, Marginal
+from .._sampling.markov import Markov
+from .._sampling.quadrature import draws, gauss_panels, graded_edges, image, sobol
+from .host import FLOAT
+
+_POSITIONS = 48
+_CHUNK = 2**14
+TAIL = 24
+
+
+class Part(NamedTuple):
+    points: np.ndarray
+    weights: np.ndarray
+
+
+class Discrete(NamedTuple):
+    parts: list[Part]
+    # The share of each part in the limit.
+    limit: np.ndarray
+    # Its share at times `first, first + 1, ...`, for `_CHUNK` of them.
+    shares: Callable[[int], np.ndarray]
+    # Whether the shares, once at their limit, are sure to stay there.
+    settles: bool = True
+
+    def measure(self, shares: np.ndarray) -> Part:
+        """The parts that have a share, joined."""
+        used = [(part, share) for part, share in zip(self.parts, shares, strict=True) if share]
+        return Part(
+            np.concatenate([part.points for part, _ in used]),
+            np.concatenate([part.weights * share for part, share in used]),
+        )
+
+    def excess(self, sizes: np.ndarray) -> np.ndarray:
+        """The shares in `mean(rho_1, ..., rho_T) - rho`, a row for each `T`."""
+        sizes = np.asarray(sizes, np.int64)
+        rows, total = np.zeros((len(sizes), len(self.limit))), 0 * self.limit
+        for done in range(0, sizes.max(), _CHUNK):
+            steps = self.shares(done + 1) - self.limit
+            sums, later = total + np.cumsum(steps, 0), sizes > done
+            rows[later], total = sums[np.minimum(sizes[later] - done, _CHUNK) - 1], sums[-1]
+            if self.settles and np.abs(steps[-2:]).max() < 1e-14:
+                break
+        return rows / sizes[:, None]
+
+
+def discretize(marginal: Marginal, nodes: int) -> Discrete:
+    if isinstance(marginal, Law):
+        return Discrete([_part(marginal, nodes)], np.ones(1), lambda _: np.ones((_CHUNK, 1)))
+    if isinstance(marginal, Markov):
+        return _slabs(marginal, nodes)
+    assert isinstance(marginal, Mixture | Contraction | Shift)
+    limit = discretize(marginal.limit, nodes)
+    settles = limit.settles and marginal.schedule is None
+    if isinstance(marginal, Mixture):
+        start = discretize(marginal.start, nodes)
+
+        def mixed(first: int) -> np.ndarray:
+            w = weights(marginal, first + np.arange(_CHUNK))[:, None]
+            return np.hstack([(1 - w) * limit.shares(first), w * start.shares(first)])
+
+        shares = np.append(limit.limit, 0 * start.limit)
+        return Discrete(limit.parts + start.parts, shares, mixed, settles and start.settles)
+
+    furthest = 1.0 if marginal.rate is None else float(marginal.rate) or 1.0
+    grid = chebyshev.chebpts2(_POSITIONS)
+    lagrange = np.linalg.inv(chebyshev.chebvander(grid, _POSITIONS - 1))
+
+    def moved(first: int) -> np.ndarray:
+        w = weights(marginal, first + np.arange(_CHUNK))
+        # Taking away the value at w = 0 leaves no rounding to pile up once the law has settled.
+        basis = chebyshev.chebvander(2 * w / furthest - 1, _POSITIONS - 1) - (-1.0) ** np.arange(
+            _POSITIONS
+        )
+        positions = basis @ lagrange + np.eye(1, _POSITIONS)
+        return (positions[:, :, None] * limit.shares(first)[:, None]).reshape(_CHUNK, -1)
+
+    parts = [
+        Part(np.asarray(_move(marginal, part.points, w)), part.weights)
+        for w in furthest * (grid + 1) / 2
+        for part in limit.parts
+    ]
+    return Discrete(parts, np.kron(np.eye(_POSITIONS)[0], limit.limit), moved, settles)
+
+
+def weights(drift: Drift, times: np.ndarray) -> np.ndarray:
+    values = np.asarray(_weights(drift, times.astype(float)))
+    if np.isnan(values).any():
+        raise ValueError(
+            f"schedule must lie in [0, 1], and does not at t = {times[np.isnan(values)][0]}"
+        )
+    return values
+
+
+@jax.jit
+def _weights(drift: Drift, times: jax.Array) -> jax.Array:
+    return jax.vmap(drift.weight)(times)
+
+
+@jax.jit
+def _move(drift: Contraction | Shift, points: jax.Array, weight: float) -> jax.Array:
+    return jax.vmap(drift.move, (0, None))(points, weight)
+
+
+_image = jax.jit(image, static_argnums=2)
+_draws = jax.jit(draws, static_argnums=(1, 2))
+
+
+def _part(law: Law, nodes: int) -> Part:
+    if not isinstance(law, CubeImage):
+        return Part(np.asarray(_draws(law, 4 * nodes, FLOAT)), np.full(4 * nodes, 0.25 / nodes))
+    unit, weights = unit_rule(law.dim, nodes)
+    return Part(np.asarray(_image(law, unit, FLOAT)), weights)
+
+
+def unit_rule(dim: int, nodes: int) -> Part:
+    """In one dimension the nodes increase, and the first and last `TAIL` lie far in the tails."""
+    if dim == 1:
+        edges = graded_edges(max(nodes // 12 - 16, 4))
+        pieces = [
+            gauss_panels(e, n) for e, n in ((edges[:17], 6), (edges[16:-16], 12), (edges[-17:], 6))
+        ]
+        unit, weights = map(np.hstack, zip(*pieces, strict=True))
+    elif dim == 2:
+        z, w = legendre.leggauss(math.isqrt(nodes))
+        unit, weights = (np.stack(np.meshgrid(z, z), -1) + 1) / 2, np.kron(w, w)
+    else:
+        unit, weights = sobol(dim, nodes)
+    return Part(unit.reshape(-1, dim), weights.ravel() / weights.sum())
+
+
+def _slabs(chain: Markov, nodes: int) -> Discrete:
+    states = len(chain.initial)
+    unit, weights = unit_rule(chain.dim, nodes // states)
+    parts = []
+    for state in range(states):
+        slab = np.hstack([(state + unit[:, :1]) / states, unit[:, 1:]])
+        parts.append(Part(np.asarray(_image(chain.base, slab, FLOAT)), weights))
+    transition = np.asarray(chain.transition) / np.sum(chain.transition, 1, keepdims=True)
+
+    def shares(first: int) -> np.ndarray:
+        rows, power = (
+            np.asarray(chain.initial)[None] @ np.linalg.matrix_power(transition, first),
+            transition,
+        )
+        while len(rows) < _CHUNK:
+            rows, power = np.vstack([rows, rows @ power]), power @ power
+        return rows / rows.sum(1, keepdims=True)
+
+    return Discrete(parts, np.asarray(chain.settled().probabilities), shares)

@@ -1,0 +1,184 @@
+"""The functions that the estimator tends to, and the errors that do not depend on a sample.
+
+The features `F(x) = K(x, u) sqrt(w)` give `K~(x, v) = F(x) @ F(v)`. So `F(x) @ theta` has RKHS norm
+`|theta|`, and each of these functions is a small ridge regression on `F`.
+"""
+
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._core import checks
+from .._fitting.arguments import Arguments
+from .._fitting.model import Model
+from .._kernels.gram import gram_product
+from .._sampling.problem import Problem
+from .host import in_float64, positive_lam, sizes_and_lams, table, tabulate
+from .operators import Adjoint, Operators, as_model
+
+_ROUNDING = 1e-14
+_product = jax.jit(gram_product)
+
+
+class Population:
+    """Its methods need float64 to be on."""
+
+    def __init__(self, operators: Operators) -> None:
+        self.operators, self.marginal = operators, operators.marginal
+        self._kernel = operators.problem.kernel
+
+    @cached_property
+    def basis(self) -> np.ndarray:
+        """Orthonormal columns that span the features wherever any `rho_t` has mass."""
+        operators = self.operators
+        rank = np.count_nonzero(
+            operators.singular_values > _ROUNDING * operators.singular_values[0]
+        )
+        if 2 * rank > len(operators.nodes):
+            return operators.right
+        basis = operators.right[:, : max(rank, 1)]
+        for part in self.marginal.parts:
+            features = table(self._kernel, part.points, operators.nodes) * operators.root
+            missed, noise = (
+                features - features @ basis @ basis.T,
+                _ROUNDING * np.linalg.norm(features),
+            )
+            if np.linalg.norm(missed) > 100 * noise:
+                _, values, extra = np.linalg.svd(missed, full_matrices=False)
+                basis = np.linalg.qr(np.hstack([basis, extra[values > noise].T]))[0]
+        return basis
+
+    def features(self, x: Any) -> np.ndarray:
+        """`F(x)`, in `basis`."""
+        weighted = self.operators.root[:, None] * self.basis
+        return np.asarray(_product(self._kernel, x, self.operators.nodes, weighted))
+
+    @cached_property
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The means of `F F'` and of `F f_rho` under each part of the marginal."""
+        grams, crosses = [], []
+        for points, weights in self.marginal.parts:
+            features = self.features(points)
+            grams.append(features.T * weights @ features)
+            crosses.append(weights * tabulate(self.operators.problem.target, points) @ features)
+        return np.array(grams), np.array(crosses)
+
+    def spectra(self, excess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The eigenvalues and eigenvectors of the mean of `F F'` under a mean marginal."""
+        values, vectors = np.linalg.eigh(
+            np.tensordot(self.marginal.limit + excess, self.moments[0], 1)
+        )
+        return np.maximum(values, 0), vectors
+
+    def theta(self, lam: np.ndarray) -> np.ndarray:
+        """`f_{lam, rho}`, in `basis`."""
+        return _theta(self.operators, lam) @ self.basis
+
+    def displacement(self, size: np.ndarray, lam: np.ndarray) -> np.ndarray:
+        """`f_{lam, mean rho} - f_{lam, rho}` in `basis`, solved for directly to keep its digits."""
+        result, distinct = np.zeros((*size.shape, self.basis.shape[1])), np.unique(size)
+        for one, excess in zip(distinct, self.marginal.excess(distinct), strict=True):
+            if excess.any():
+                lams, (spectrum, vectors) = lam[size == one], self.spectra(excess)
+                gram, cross = (np.tensordot(excess, moment, 1) for moment in self.moments)
+                pull = (cross - self.theta(lams) @ gram) @ vectors
+                result[size == one] = pull / (spectrum + lams[:, None]) @ vectors.T
+        return result
+
+    def norms(self, theta: np.ndarray) -> np.ndarray:
+        """The L2(rho) norms of functions given in `basis`."""
+        to_l2 = self.operators.singular_values[:, None] * (self.operators.right.T @ self.basis)
+        return np.linalg.norm(theta @ to_l2.T, axis=-1)
+
+
+def _theta(operators: Operators, lam: np.ndarray) -> np.ndarray:
+    s = operators.singular_values
+    return s / (s**2 + lam[..., None]) * (operators.target @ operators.left) @ operators.right.T
+
+
+def _operators(problem: Problem | Operators) -> Operators:
+    return problem if isinstance(problem, Operators) else Operators(problem)
+
+
+def singular_values(problem: Problem | Operators, count: int) -> np.ndarray:
+    """The `count` largest singular values of `L_K` on L2(rho)."""
+    values = _operators(problem).singular_values
+    if checks.count("count", count) > len(values) // 4:
+        raise ValueError(
+            f"count must be at most {len(values) // 4}, a quarter of the nodes, got {count}; "
+            "pass Operators(problem, nodes=...) for more"
+        )
+    return values[:count]
+
+
+def effective_dimension(problem: Problem | Operators, lam: Any) -> np.ndarray:
+    """`sum(s**2 / (s**2 + lam))` over the singular values."""
+    squares = _operators(problem).singular_values ** 2
+    return (squares / (squares + positive_lam(lam)[..., None])).sum(-1)
+
+
+def regularization_error(
+    problem: Problem | Operators, lam: Any, *, rkhs: bool = False
+) -> np.ndarray:
+    """`|f_{lam, rho} - f_rho|`, in L2(rho) or in the RKHS of `K~`."""
+    lam, operators = positive_lam(lam)[..., None], _operators(problem)
+    s = operators.singular_values
+    terms = lam / (s**2 + lam) * (operators.target @ operators.left)
+    if not rkhs:
+        return np.linalg.norm(terms, axis=-1)
+    norms = np.linalg.norm(terms[..., : operators.rank] / s[: operators.rank], axis=-1)
+    return norms if np.isfinite(operators.source_norm(0.5)) else norms + np.inf
+
+
+@in_float64
+def measure_error(
+    problem: Problem | Operators, size: Any, lam: Any, *, rkhs: bool = False
+) -> np.ndarray:
+    """`|f_{lam, mean rho} - f_{lam, rho}|`, in L2(rho) or in the RKHS of `K~`.
+
+    A list of sizes runs down the rows of the result, and `lam` along them.
+    """
+    grid, population = sizes_and_lams(size, lam), Population(_operators(problem))
+    theta = population.displacement(*grid)
+    return np.linalg.norm(theta, axis=-1) if rkhs else population.norms(theta)
+
+
+@in_float64
+def operator_gap(problem: Problem | Operators, size: Any) -> np.ndarray:
+    """The norm, on the RKHS, of `L~` under the mean of the first marginals less `L~` itself."""
+    size, population = sizes_and_lams(size, 1.0)[0], Population(_operators(problem))
+    gaps = np.tensordot(population.marginal.excess(size.ravel()), population.moments[0], 1)
+    return np.abs(np.linalg.eigvalsh(gaps)).max(-1).reshape(size.shape)
+
+
+@in_float64
+def regularized(problem: Problem | Operators, lam: Any, size: int | None = None) -> Model:
+    """`f_{lam, rho}`; or with `size`, `f_{lam, mean rho}`, whose loss is under the mean marginal."""
+    operators = _operators(problem)
+    theta = _theta(operators, positive_lam(lam))
+    if size is not None:
+        population, grid = Population(operators), sizes_and_lams(checks.count("size", size), lam)
+        theta = theta + population.displacement(*grid) @ population.basis.T
+    return operators.integral(theta)
+
+
+@in_float64
+def intermediate(problem: Problem | Operators, x: Any, y: Any, lam: Any) -> Model:
+    """`g_{z, lam}` for the sample `z = (x, y)`. It splits the sample error into parts I and II."""
+    operators = _operators(problem)
+    population, marginal = Population(operators), operators.marginal
+    x, y = (np.asarray(checks.real_array(*named), float) for named in (("x", x), ("y", y)))
+    given = Arguments.checked(operators.problem.kernel, x, y.ravel(), lam, None)
+    lam, (excess,) = given.lam[..., None], marginal.excess(np.array([given.size]))
+    # g = (h - F theta) / lam, where h = U S U* y and theta is the ridge regression of h on F.
+    smoothed = (
+        np.asarray(_product(Adjoint(given.kernel), given.x, given.x, given.y)) / given.size**2
+    )
+    points, weights = marginal.measure(marginal.limit + excess)
+    pull = weights * np.asarray(_product(given.kernel, points, given.x, smoothed))
+    spectrum, vectors = population.spectra(excess)
+    theta = pull @ population.features(points) @ vectors / (spectrum + lam) @ vectors.T
+    coef = np.concatenate([smoothed + 0 * lam, -operators.root * (theta @ population.basis.T)], -1)
+    return as_model(given.kernel, np.vstack([given.x, operators.nodes]), coef / lam)
