@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from .._solvers.dense import Dense
 from .._solvers.krylov import Krylov
@@ -56,8 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
         key = jax.random.key(arguments.seed)
     # A user's problem may need a quadratic solver.
-    sizes = sum(arguments.sizes or [[2**k for k in range(7, 21 if is_demo else 12)]], [])
-    lams = sum(arguments.lams, []) if arguments.lams else demo.LAMS if is_demo else demo.GRID
+    sizes = np.hstack(arguments.sizes or 2 ** np.arange(7, 21 if is_demo else 12))
+    lams = np.hstack(arguments.lams) if arguments.lams else demo.LAMS if is_demo else demo.GRID
     checkpoint = arguments.checkpoint or _own_checkpoint(arguments, stem)
     if speaks:
         print(f"Device: {devices.describe()}, {arguments.dtype}", flush=True)

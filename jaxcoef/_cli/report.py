@@ -61,26 +61,32 @@ def _rate(study: Sweep, name: str, window: tuple) -> str:
 
 
 def draw(study: Sweep | Comparison, predictions: Predictions, path: Path) -> None:
-    """One column for each problem: the error against T, and against lam if there is a grid."""
+    """A row for each problem: the error against T; against lam; and beside its bounds."""
     from matplotlib.figure import Figure
 
     arms = arms_of(study)
     names = next(iter(arms.values())).names
-    rows = 2 if len(set(names)) < len(names) else 1
-    figure = Figure(figsize=(6 * len(arms), 4.2 * rows), layout="constrained")
-    axes = figure.subplots(rows, len(arms), squeeze=False, sharey="row")
-    for (arm, part), column in zip(arms.items(), axes.T, strict=True):
+    has_grid = len(set(names)) < len(names)
+    has_bounds = any(p.bound is not None for known in predictions.values() for p in known.values())
+    columns = 1 + has_grid + has_bounds
+    figure = Figure(figsize=(5 * columns, 4 * len(arms)), layout="constrained")
+    axes = figure.subplots(len(arms), columns, squeeze=False, sharey="col")
+    for (arm, part), row in zip(arms.items(), axes, strict=True):
         known = predictions.get(arm, {})
-        part.plot(column[0], slopes={name: p.exponent for name, p in known.items()})
-        colors = {line.get_label(): line.get_color() for line in column[0].lines}
-        for name, prediction in known.items():
-            if prediction.bound is not None:
-                curve = zip(*sorted(zip(part.sizes, prediction.bound, strict=True)), strict=True)
-                column[0].plot(*curve, ":", color=colors[name], label=f"{name}: bound")
-        legend(column[0])
-        column[0].set_title(arm, parse_math=False)
-        if rows == 2:
-            part.plot(column[1], "lams")
-    figure.savefig(image := io.BytesIO(), format=path.suffix[1:], dpi=130)
+        part.plot(row[0], slopes={name: p.exponent for name, p in known.items()})
+        if has_grid:
+            part.plot(row[1], "lams")
+        if has_bounds:
+            part.plot(row[-1])
+            order = part.sizes.argsort()
+            for line in list(row[-1].lines):
+                name = line.get_label()
+                if name in known and known[name].bound is not None:
+                    curve = part.sizes[order], known[name].bound[order]
+                    row[-1].plot(*curve, ":", color=line.get_color(), label=f"{name}: bound")
+            legend(row[-1])
+        for ax in row:
+            ax.set_title(arm, parse_math=False)
+    figure.savefig(image := io.BytesIO(), format=path.suffix[1:], dpi=110)
     with atomically(path) as file:
         file.write(image.getvalue())

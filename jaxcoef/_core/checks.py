@@ -158,7 +158,9 @@ def require_resolved(name: str, x: Any, dtype: np.dtype) -> None:
 
 def working_dtype(*arrays: Any) -> np.dtype:
     """The dtype that JAX gives these arrays together, and at least float32."""
-    return np.dtype(jnp.result_type(np.float32, *(array.dtype for array in arrays)))
+    return np.dtype(
+        f"f{min(max(4, *(a.dtype.itemsize for a in arrays)), default_dtype().itemsize)}"
+    )
 
 
 def cast(value: Any, dtype: np.dtype) -> Any:

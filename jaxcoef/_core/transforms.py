@@ -8,8 +8,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import custom_vmap, sequential_vmap
+from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
+
+from .hardware import on_cpu
 
 
 @custom_vmap
@@ -33,8 +35,25 @@ def one_at_a_time_on_cpu(factorize: Callable[[Array], Any], matrix: Array) -> An
 
     Those can deadlock in jaxlib 0.10 (https://github.com/jax-ml/jax/issues/36927).
     """
-    looped = sequential_vmap(lambda matrix: factorize(matrix))
+    looped = custom_vmap(lambda matrix: factorize(matrix))
+
+    @looped.def_vmap
+    def _(size: int, batched: list[bool], matrix: Array) -> tuple[Any, Any]:
+        factors = lax.map(looped, matrix) if batched[0] else looped(matrix)
+        return factors, jax.tree.map(lambda _: batched[0], factors)
+
     return lax.platform_dependent(matrix, cpu=looped, default=factorize)
+
+
+def once(compute: Callable[[], Array], shape: tuple[int, ...], dtype: Any) -> Array:
+    """`compute()`, held in memory.
+
+    On a CPU, XLA takes hashes and sines for cheap, and redoes them inside each loop that reads the
+    result, the Gram matrix's included. It cannot fuse across a condition that it cannot see through.
+    """
+    if not on_cpu():
+        return compute()
+    return lax.cond(lax.optimization_barrier(True), compute, lambda: jnp.zeros(shape, dtype))
 
 
 def map_lanes(function: Callable[..., Any], *arrays: Array) -> Any:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
 from .._core import checks
@@ -70,4 +71,6 @@ class Arguments(NamedTuple):
 def screen(lam: Array, size: Array | int, capacity: int) -> tuple[Array, Array]:
     """The status of arguments that were traced, and so unchecked, and a `lam` safe to solve for."""
     valid = checks.POSITIVE.contains(lam) & (size >= 1) & (size <= capacity)
-    return flag(~valid, Status.BAD_ARGUMENT), jnp.where(valid, lam, 1)
+    # The tangent passes through, so that a failure can poison it.
+    fixed = lax.stop_gradient(lam)
+    return flag(~valid, Status.BAD_ARGUMENT), lam - fixed + jnp.where(valid, fixed, 1)

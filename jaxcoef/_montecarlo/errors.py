@@ -141,6 +141,9 @@ def _share(plan: _Plan, key: Array, size: Array, batch: Array) -> Callable[..., 
 
 
 def _total(plan: _Plan, term: Callable[[Array], tuple[Any, Array]]) -> _Mean:
+    # Under `jit` it is traced once, for its shapes and for the loop.
+    term = jax.jit(term)
+
     def add(total: _Mean, batch: Array) -> tuple[_Mean, None]:
         value, status = jax.checkpoint(term, prevent_cse=False)(batch)
         return _Mean(

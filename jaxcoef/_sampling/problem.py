@@ -14,7 +14,7 @@ from .._core import checks
 from .._core.function import Function, Signature, stage, wrap
 from .._core.hardware import require_memory, tile_rows
 from .._core.status import Status
-from .._core.transforms import map_rows
+from .._core.transforms import map_rows, once
 from .._kernels.algebra import Kernel, KernelLike, Point, Scalar, as_kernel
 from .laws import Marginal, Uniform, require_marginal
 from .noise import Noise
@@ -111,12 +111,13 @@ def _sample(key: Array, problem: Problem, size: int, dtype: np.dtype) -> Sample:
     return map_rows(lambda index: draw(key, problem, index, dtype), jnp.arange(size), rows)
 
 
+@partial(jax.jit, static_argnums=3)
 def draw(key: Array, problem: Problem, indices: Int[Array, " T"], dtype: np.dtype) -> Sample:
     """The rows of a sample at these indices, which count from 0."""
 
     def one(index: Array) -> tuple[Point, Scalar]:
         row = Row.of(key, index, dtype)
-        x = row.once(lambda: problem.marginal.draw(row.child(0)))
+        x = once(lambda: problem.marginal.draw(row.child(0)), (problem.dim,), dtype)
         y = problem.target(x)
         if problem.noise is not None:
             y += problem.noise.draw(row.child(1), x)

@@ -5,17 +5,15 @@ on how many others are drawn, or in which blocks, and a float32 draw is the floa
 Changing this file changes what a key means, and so every saved study.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, UInt32
 
-from .._core.hardware import on_cpu
 from .._core.numerics import sin_pi
+from .._core.transforms import once
 
 Words = tuple[UInt32[Array, ""], UInt32[Array, ""]]
 
@@ -56,23 +54,12 @@ class Row(NamedTuple):
             high, low = (word.astype(self.t.dtype) for word in self._bits())
             return inside_unit((high + low * 2.0**-32) * 2.0**-32)
 
-        return self.once(compute)
-
-    def once(self, compute: Callable[[], Array]) -> Array:
-        """`compute()`, held in memory.
-
-        On a CPU, XLA would redo the hashing inside every loop that reads the result, the Gram
-        matrix's included. It cannot fuse across a condition that it does not know to be true.
-        """
-        if not on_cpu():
-            return compute()
-        unused = jnp.zeros_like(jax.eval_shape(compute))
-        return lax.cond(jax.random.key_data(self.stream)[0] | 1 != 0, compute, lambda: unused)
+        return once(compute, (), self.t.dtype)
 
     def uniforms(self, count: int) -> Float[Array, " count"]:
         if count == 1:
             return self.child(0).uniform()[None]
-        return self.once(lambda: jax.vmap(lambda i: self.child(i).uniform())(jnp.arange(count)))
+        return jax.vmap(lambda i: self.child(i).uniform())(jnp.arange(count))
 
     def polar(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """An exponential draw and the sine of a uniform angle, for Box-Muller and its kin."""
@@ -91,6 +78,7 @@ def inside_unit(unit: Array) -> Array:
     return jnp.clip(unit, 2.0**-65, 1 - jnp.finfo(unit.dtype).epsneg)
 
 
+@jax.jit
 def threefry(key: Words, counter: Words) -> Words:
     """Threefry-2x32, written out. On a CPU, JAX's own is a loop that XLA cannot fuse."""
     keys = *key, key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)

@@ -67,7 +67,7 @@ def _powers_jvp(count: int, primals: tuple, tangents: tuple) -> tuple[Powers, tu
     parts = []
     if is_perturbed(dlam):
         order = jnp.arange(1, count + 1, dtype=lam.dtype).reshape(-1, 1, 1, 1)
-        parts.append(-order * extended[1:] * dlam[:, None, None])
+        parts.append(-order * extended[1:] * dlam[None, :, None, None])
     if is_perturbed(dsystem):
         parts.append(_tangent_at_fixed_lam(system, dsystem, lam, powers))
     tangent = sum(parts[1:], parts[0]) if parts else jnp.zeros_like(powers)

@@ -7,6 +7,7 @@ is given. So derivatives reach the kernel's parameters, and a changed kernel can
 
 import math
 from functools import partial
+from typing import Literal
 
 import equinox as eqx
 import jax
@@ -49,8 +50,13 @@ class Expansion(eqx.Module):
     basis: Chebyshev
     # Orthonormal under the uniform law on the box.
     psi: Coefficients
-    # Rough kernels are judged against a coarser expansion instead of pair by pair.
-    rough: bool = eqx.field(static=True, default=False)
+    # A tight expansion is exact to rounding, and a loose one good enough for its lam. A rough one
+    # is judged against a coarser one instead of pair by pair.
+    kind: Literal["tight", "loose", "rough"] = eqx.field(static=True)
+
+    @property
+    def rough(self) -> bool:
+        return self.kind == "rough"
 
     def factors(self, kernel: Kernel) -> ChebyshevFactors:
         unit, weights = self.basis.quadrature()
@@ -108,29 +114,36 @@ def expand_smooth(
         raise NotExpandableError(
             f"in {dtype} it needs lam >= {FLOOR[bits] * largest**2:.2g} for this kernel, got {lam:.2g}"
         )
-    allowed = _ACCURACY[bits] * math.sqrt(lam) / largest
-    aims = [allowed / 30, allowed / 300]
-    if dim == 1 or exact_coef:
-        aims.insert(0, 0.0 if dim == 1 else allowed / 30 * min(1, math.sqrt(lam) / largest))
+    allowed = _ACCURACY[bits] * math.sqrt(lam) / 30
+    # Far from the origin, rounding the nodes moves the kernel's values by more than their own does.
+    slopes = [np.arange(_FIBRE_NODES) @ (s * (s > 1e-4 * largest)) for s in spectra]
+    noise = np.finfo(dtype).eps * max(slopes * np.abs(box).max(0) / (box[1] - box[0])) / 4
+    # Each attempt is an aim for the error and, in one dimension, a multiple of the usual panels.
+    if dim == 1:
+        attempts = [(0, 1), (0, 2), (allowed, 1), (allowed, 2)]
+    else:
+        attempts = [(allowed * min(1, math.sqrt(lam) / largest), 1)] * exact_coef
+        attempts += [(allowed, 1), (allowed / 10, 1)]
     reason = "the kernel has a kink or a narrow feature"
-    for attempt, aim in enumerate(aims):
-        aim = max(aims[0] if dim == 1 else aim, _ROUNDING[bits])
-        orders = tuple(int(np.flatnonzero(s > aim * largest).max(initial=0)) + 2 for s in spectra)
+    for wanted, multiple in attempts:
+        aim = max(wanted, _ROUNDING[bits] * largest, noise)
+        orders = tuple(int(np.flatnonzero(s > aim).max(initial=0)) + 2 for s in spectra)
         if max(orders) > 0.9 * _FIBRE_NODES:
-            break
+            continue
         if dim == 1:
-            basis = _basis(box, dtype, (_PANEL_ORDER,), 2**attempt * (orders[0] // 3 + 2))
+            basis = _basis(box, dtype, (_PANEL_ORDER,), multiple * (orders[0] // 3 + 2))
         else:
             basis = _basis(box, dtype, orders)
         if basis.terms > MAX_TERMS:
             reason = f"the kernel needs more than {MAX_TERMS} terms"
             continue
         try:
-            expansion = Expansion(basis, _directions(kernel, basis, cutoff=aim * largest / 30))
+            psi = _directions(kernel, basis, cutoff=max(aim / 30, noise))
         except NotExpandableError as error:
             reason = str(error)
             continue
-        if factorize(expansion, kernel).smallest_lam <= lam:
+        expansion = Expansion(basis, psi, "loose" if wanted else "tight")
+        if float(factorize(expansion, kernel).smallest_lam) <= lam:
             return expansion
     raise NotExpandableError(reason)
 
@@ -143,13 +156,13 @@ def expand_like(kernel: Kernel, expansion: Expansion, others: list[Expansion]) -
     rank = max(e.psi.shape[1] for e in others)
     if (basis.terms, rank) == expansion.psi.shape or basis.terms > MAX_TERMS:
         return expansion
-    return Expansion(basis, _directions(kernel, basis, rank=rank))
+    return Expansion(basis, _directions(kernel, basis, rank=rank), expansion.kind)
 
 
 def expand_rough(kernel: Kernel, box: Box, dtype: np.dtype, rank: int) -> Expansion:
     """The leading `rank` directions in one dimension, with one quadratic piece for each."""
     basis = _basis(box, dtype, (3,), rank)
-    return Expansion(basis, _directions(kernel, basis, rank=rank, rough=True), rough=True)
+    return Expansion(basis, _directions(kernel, basis, rank=rank, rough=True), "rough")
 
 
 factorize = jax.jit(Expansion.factors)
@@ -202,7 +215,10 @@ def _directions(
         found = rank or max(1, np.count_nonzero(values > max(cutoff, noise * values[0])))
         if found <= MAX_RANK and (found <= width * 2 // 3 or width == len(matrix)):
             return _project(basis, (vectors[:, :found] / root[:, None]).astype(basis.low.dtype))
-    raise NotExpandableError(f"the kernel's rank is above {MAX_RANK}")
+        # A level floor far below the leading values is a spike, such as a nugget.
+        if 1e-3 * values[0] > values[width // 2] < 1.2 * values[width * 2 // 3]:
+            break
+    raise NotExpandableError(f"the kernel has a narrow feature, or a rank above {MAX_RANK}")
 
 
 _project = jax.jit(Chebyshev.project)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.numerics import matmul, nonzero
+from .._core.numerics import einsum, matmul, nonzero
 from .._core.status import Status, first_failure, flag
 from .._core.transforms import one_at_a_time_on_cpu
 from .derivative import Lams, Path, Powers, System
@@ -30,22 +30,26 @@ class Moments(System):
         return matmul(self.left, matmul(self.right, t))
 
     def powers(self, lam: Lams, count: int) -> Powers:
-        eigenvalues, root, inverse_root = self.diagonalize()
-        terms = [matmul(self.cross, root)[None]]
+        eigenvalues, root, inverse_root, null = self.diagonalize()
+        lams = lam[:, None, None]
+        rotated, path = matmul(self.cross, root)[None], [self.cross[None]]
         for _ in range(count):
-            terms.append(terms[-1] / (eigenvalues[None, None] + lam[:, None, None]))
+            rotated = rotated / (eigenvalues[None, None] + lams)
+            # The part that H annihilates adds nothing to the function, but shows in coefficients.
+            # It follows from the equation itself, which cancels too much to use for the rest.
+            unseen = (path[-1] - matmul(matmul(rotated, root.T), self.left)) / lams
+            path.append(matmul(rotated, inverse_root.T) + matmul(unseen, null))
         scale = matmul(jnp.diag(self.left), jnp.diag(self.right))
         finite = jnp.isfinite(scale) & jnp.isfinite(self.cross).all()
         status = first_failure(
             flag(~finite | jnp.isnan(eigenvalues).any(), Status.NOT_FINITE),
             flag(lam < FLOOR[lam.dtype.itemsize] * scale, Status.BELOW_EXPANSION),
         )
-        path = jnp.stack(terms[1:])
-        return matmul(path, inverse_root.T), status
+        return jnp.stack(path[1:]), status
 
     def inverse(self, values: Path, lam: Lams) -> Path:
-        # Woodbury's identity, which unlike `inverse_root` keeps the part that H annihilates.
-        eigenvalues, root, _ = self.diagonalize()
+        # Woodbury's identity.
+        eigenvalues, root, *_ = self.diagonalize()
         lam = lam[:, None, None]
         filtered = matmul(matmul(values, root) / (eigenvalues[None, None] + lam), root.T)
         return (values - matmul(filtered, self.left)) / lam
@@ -53,8 +57,9 @@ class Moments(System):
     def inverse_transposed(self, values: Path, lam: Lams) -> Path:
         return jax.vjp(lambda values: self.inverse(values, lam), values)[1](values)[0]
 
-    def diagonalize(self) -> tuple[Array, Array, Array]:
-        """`s`, `R` and the pseudo-inverse of `R'`, where `R R' = H` and `R' G R = diag(s)`.
+    def diagonalize(self) -> tuple[Array, Array, Array, Array]:
+        """`s` and `R` with `R R' = H` and `R' G R = diag(s)`; the pseudo-inverse of `R'`; and the
+        projection of rows on the null space of `H`.
 
         `H` is singular for few or crowded points, which rules out a Cholesky factor.
         """
@@ -62,10 +67,11 @@ class Moments(System):
         h, vectors = _eigh(self.right / units / units.T)
         kept = h > jnp.finfo(h.dtype).eps * h[-1]
         lengths = jnp.sqrt(jnp.where(kept, h, 1))[None]
-        vectors = jnp.where(kept[None], vectors, 0)
+        vectors, dropped = jnp.where(kept[None], vectors, 0), jnp.where(kept[None], 0, vectors)
         root = units * vectors * lengths
+        null = einsum("ak,bk->ab", dropped * units, dropped / units)
         s, rotation = _eigh(matmul(root.T, matmul(self.left, root)))
-        return s, matmul(root, rotation), matmul(vectors / lengths / units, rotation)
+        return s, matmul(root, rotation), matmul(vectors / lengths / units, rotation), null
 
 
 def _eigh(matrix: Array) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ import numpy as np
 from tqdm import tqdm
 
 from .checkpoint import Store
-from .devices import across_hosts, from_first_host
+from .devices import across_hosts, from_first_host, in_threads, workers
 from .runner import Batch, Runner
 from .storage import Ledger, Records
 
@@ -43,7 +43,7 @@ def collect(
         return {name: record.first(goal.replicates) for name, record in store.found.items()}
     ledgers = {name: Ledger(store.found.pop(name), goal.replicates) for name in list(store.found)}
 
-    width = count = max(runner.start() for runner in runners) * jax.process_count()
+    width = count = max(in_threads(Runner.start, runners, workers(1))) * jax.process_count()
     hidden = jax.process_index() > 0 or (None if progress is None else not progress)
     with tqdm(total=goal.replicates, initial=done, unit="replicate", disable=hidden) as bar:
         while count and done < goal.replicates and not precision.is_met:

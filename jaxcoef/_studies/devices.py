@@ -77,11 +77,14 @@ def _run(
     batch: Callable[..., Any], devices: tuple, arguments: Any, numbers: jax.Array, used: int
 ) -> Any:
     def on_one_device(arguments: Any, numbers: jax.Array, used: int) -> Any:
+        # Under `jit` it is traced once, for its shapes and for the loop.
+        call = jax.jit(batch)
+
         def fill(slot: jax.Array, outputs: Any) -> Any:
-            new = batch(arguments, numbers[slot])
+            new = call(arguments, numbers[slot])
             return jax.tree.map(lambda stack, leaf: stack.at[slot].set(leaf), outputs, new)
 
-        shapes = jax.eval_shape(batch, arguments, numbers[0])
+        shapes = jax.eval_shape(call, arguments, numbers[0])
         empty = jax.tree.map(lambda leaf: jnp.zeros((SLOTS, *leaf.shape), leaf.dtype), shapes)
         return lax.fori_loop(0, used, fill, empty)
 

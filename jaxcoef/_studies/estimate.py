@@ -58,9 +58,9 @@ class Estimate:
 
     def interval(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """A confidence interval for `typical`."""
-        from scipy import stats  # Slow to import.
-
         if not self.finite_variance:
+            from scipy import stats  # Slow to import.
+
             # Order statistics bracket a median whatever the tails are.
             rank = stats.binom.ppf((1 - _level(level)) / 2, self.replicates, 0.5) - 1
             q = rank / (self.replicates - 1) if rank >= 0 else None

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._core import checks
 from .._core.function import Function
+from .._core.hardware import on_cpu
 from .._montecarlo.experiment import Experiment, set_up
 from .._sampling.laws import support
 from .._sampling.problem import Problem, require_problem, sample_size, staged
@@ -44,7 +45,11 @@ class Method(NamedTuple):
         return Job(int(size), self.problem.dim, self.dtype, float(lams.min()), 1, replicates)
 
     def seconds(self, size: int, lams: np.ndarray) -> float:
-        return self.solver.seconds(self.job(size, lams))
+        """For one replicate. A fit that is not streamed must also be evaluated at every node."""
+        pairs = (
+            0 if isinstance(self.solver, LowRank) else float(size) * min(self.problem.nodes, 8192)
+        )
+        return self.solver.seconds(self.job(size, lams)) + pairs * (2e-9 if on_cpu() else 2e-11)
 
 
 def choose(problem: Problem, size: int, lam: Any) -> Solver:
@@ -119,7 +124,8 @@ def _low_rank(
                     ready.kernel, support(ready.marginal), job, False
                 )
                 method = Method(ready, prepared, dtype)
-                if not prepared.is_approximate:
+                kinds = {expansion.kind for expansion in prepared.expansions or ()}
+                if "loose" in kinds or (dtype != FLOAT64 and "rough" not in kinds):
                     _try_against_dense(method, lams)
                 return method
             except NotExpandableError as error:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +20,7 @@ from .plan import Method, finer, stronger
 
 SOLVER_NAMES = ("Dense", "Krylov", "LowRank", "LowRank (float64)")
 
+_COMPILE_SECONDS = 2.0
 _WORTH_RETRYING = [
     Status.OUT_OF_STEPS,
     Status.OUTSIDE_BOX,
@@ -83,15 +83,25 @@ class _Stage:
     workers: int
 
     def run(self, replicates: np.ndarray) -> Batch:
-        try:
-            with self.method.precision():
-                return devices.run_replicates(self.program, self.arguments, replicates, self.lanes)
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise MemoryError(str(error)) from error
+        """After running out of memory, halve the batch and go on."""
+        while True:
+            try:
+                parts = devices.in_threads(self._call, self._shares(replicates), self.workers)
+                return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                if self.lanes == self.workers == 1:
+                    raise MemoryError(f"one replicate does not fit: {error}") from error
+                self.lanes, self.workers = max(self.lanes // 2, 1), max(self.workers // 2, 1)
 
-    def shares(self, replicates: np.ndarray) -> list[np.ndarray]:
+    def _call(self, replicates: np.ndarray) -> Batch:
+        with self.method.precision():
+            return devices.run_replicates(self.program, self.arguments, replicates, self.lanes)
+
+    def _shares(self, replicates: np.ndarray) -> list[np.ndarray]:
+        if not len(replicates):
+            return [replicates]
         width = self.lanes * len(devices.local_devices())
         batches = -(-len(replicates) // width)
         calls = -(-batches // (devices.SLOTS * self.workers)) * self.workers
@@ -115,7 +125,7 @@ class Runner:
         self._experiments: dict[int, Experiment] = {}
         self._refinements: dict[int, Method | None] = {}
         self._retries: dict[tuple[int, int, bool], _Stage | None] = {}
-        self._groups = _group(methods, grid.sizes)
+        self._groups = _group(methods, grid, replicates)
         self._stages: list[_Stage] = []
 
     def start(self) -> int:
@@ -132,15 +142,7 @@ class Runner:
         return jax.tree.map(lambda *leaves: np.concatenate(leaves, 1)[:, order], *parts)
 
     def _run(self, stage: _Stage, replicates: np.ndarray) -> Batch:
-        while True:
-            try:
-                parts = devices.in_threads(stage.run, stage.shares(replicates), stage.workers)
-                break
-            except MemoryError:
-                if stage.lanes == stage.workers == 1:
-                    raise
-                stage.lanes, stage.workers = max(stage.lanes // 2, 1), max(stage.workers // 2, 1)
-        batch = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+        batch = stage.run(replicates)
         if batch.status.any():
             self._retry(stage, batch, replicates)
         return batch
@@ -196,13 +198,20 @@ class Runner:
         )
 
 
-def _group(methods: list[Method], sizes: np.ndarray) -> list[tuple[Method, list[int]]]:
-    """One stage streams every `LowRank` size. Other sizes share a stage if padding costs little."""
-    groups: dict[tuple, list[int]] = defaultdict(list)
-    capacity = 0
-    for index in np.argsort(-sizes).tolist():
-        streams = isinstance(methods[index].solver, LowRank)
-        if not streams and (not capacity or (capacity > 128 and sizes[index] < 0.7 * capacity)):
-            capacity = sizes[index]
-        groups[streams, 0 if streams else capacity].insert(0, index)
-    return [(methods[indices[0]], indices) for indices in groups.values()]
+def _group(methods: list[Method], grid: Grid, replicates: int) -> list[tuple[Method, list[int]]]:
+    """One stage streams every `LowRank` size. The others are padded to a few capacities, chosen to
+    minimize the time spent on compiling and on padding together."""
+    order = np.argsort(grid.sizes).tolist()
+    streamed = [i for i in order if isinstance(methods[i].solver, LowRank)]
+    whole = [i for i in order if i not in streamed]
+    # The cheapest grouping of each prefix, and its seconds.
+    best: list[tuple[float, list[list[int]]]] = [(0.0, [])]
+    for stop, last in enumerate(whole, 1):
+        each = replicates * methods[last].seconds(grid.sizes[last], grid.lams[last])
+        best.append(
+            min(
+                (seconds + _COMPILE_SECONDS + each * (stop - start), [*groups, whole[start:stop]])
+                for start, (seconds, groups) in enumerate(best)
+            )
+        )
+    return [(methods[group[0]], group) for group in [*best[-1][1], streamed] if group]

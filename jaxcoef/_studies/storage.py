@@ -47,6 +47,7 @@ def _merged_summary(first: Record, second: Record) -> Record:
     """`first`, with what is summed over replicates brought up to date with `second`."""
     share = len(second.errors) / (len(first.errors) + len(second.errors))
     return first._replace(
+        info=second.info,
         status=np.maximum(first.status, second.status),
         group_means=first.group_means + share * (second.group_means - first.group_means),
         refinement=first.refinement + share * (second.refinement - first.refinement),

@@ -141,7 +141,7 @@ def _info(key: jax.Array, problem: Problem, grid: Grid, settings: dict[str, Any]
         "dtype": dtype.name,
         "device": devices.describe(),
         "versions": {name: importlib.import_module(name).__version__ for name in packages},
-        "identity": identity(key=words, **grid._asdict(), problem=ready, **settings),
+        "identity": identity(key=words, **grid._asdict(), **settings, problem=ready),
     }
 
 

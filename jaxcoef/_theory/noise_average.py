@@ -78,7 +78,7 @@ class NoiseAverage(Measure):
 
         def streamed(totals: list, size: Array, lam: Array) -> Array:
             plain, noisy = (experiment.factors[0].means(total, size) for total in totals)
-            spectrum, root, _ = plain.diagonalize()
+            spectrum, root, *_ = plain.diagonalize()
             return norms(
                 lambda i: matmul(experiment.tables[0][i], root),
                 1 / (spectrum[None] + lam[:, None]),

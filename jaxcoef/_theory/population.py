@@ -39,14 +39,18 @@ class Population:
         if 2 * rank > len(operators.nodes):
             return operators.right
         basis = operators.right[:, : max(rank, 1)]
+        rng = np.random.default_rng(0)
         for part in self.marginal.parts:
-            features = table(self._kernel, part.points, operators.nodes) * operators.root
-            missed, noise = (
-                features - features @ basis @ basis.T,
-                _ROUNDING * np.linalg.norm(features),
+            # Random combinations of the rows span what the rows do, and are far fewer.
+            rows = rng.standard_normal(
+                (min(2 * basis.shape[1] + 32, len(part.points)), len(part.points))
             )
+            sketch = rows @ table(self._kernel, part.points, operators.nodes) * operators.root
+            missed, noise = sketch - sketch @ basis @ basis.T, _ROUNDING * np.linalg.norm(sketch)
             if np.linalg.norm(missed) > 100 * noise:
                 _, values, extra = np.linalg.svd(missed, full_matrices=False)
+                if values[-1] > noise:
+                    return operators.right
                 basis = np.linalg.qr(np.hstack([basis, extra[values > noise].T]))[0]
         return basis
 

@@ -1,0 +1,42 @@
+"""Time every interface beside its fastest peer and the hardware's floor, checking accuracy.
+
+    python scripts/benchmark.py [section ...] [--write]
+
+With --write, the rows of those sections replace theirs in docs/benchmarks.md and its chart.
+"""
+
+import argparse
+
+import jax
+from benchmarks import derivatives, fits, large, report, sweeps, tools
+
+SECTIONS = {
+    "hardware": tools.hardware,
+    "paths": fits.paths,
+    "cells": fits.cells,
+    "interfaces": fits.interfaces,
+    "sweeps": sweeps.sweeps,
+    "drivers": sweeps.drivers,
+    "large": large.large,
+    "derivatives": derivatives.derivatives,
+    "cold": large.cold,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
+    parser.add_argument("--write", action="store_true")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"no such section: {', '.join(unknown)}")
+    jax.config.update("jax_enable_x64", True)
+    for name in arguments.sections or SECTIONS:
+        print(f"\n{name}\n{report.HEADER}", flush=True)
+        lines = []
+        for row in SECTIONS[name]():
+            lines.append(report.line(row))
+            print(lines[-1], flush=True)
+        if arguments.write:
+            report.write(name, lines)

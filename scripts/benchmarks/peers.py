@@ -1,0 +1,103 @@
+"""Other ways to the same coefficients. Each takes `(work, x, y, lams)`, and builds its own matrix."""
+
+import functools
+
+import himalaya.ridge
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from scipy.sparse.linalg import lsqr
+from sklearn.linear_model import ridge_regression
+from sklearn.utils.extmath import randomized_svd
+
+from .tools import miss, timed
+
+
+def _filtered(u, s, vt, y, lams):
+    gains = s / (s**2 + lams[:, None] * len(y) ** 2)
+    return np.moveaxis((gains[:, None] * (y.T @ u)) @ vt, 1, 2).reshape(len(lams), *y.shape)
+
+
+def eigh(work, x, y, lams):
+    s, u = np.linalg.eigh(work.numpy(x, x))
+    return _filtered(u, s, u.T, y, lams)
+
+
+def svd(work, x, y, lams):
+    return _filtered(*np.linalg.svd(work.numpy(x, x)), y, lams)
+
+
+def randomized(rank, work, x, y, lams):
+    return _filtered(*randomized_svd(work.numpy(x, x), rank, random_state=0), y, lams)
+
+
+def scikit_learn(work, x, y, lams):
+    columns = y.reshape(len(y), -1)
+    penalties = np.repeat(lams * len(y) ** 2, columns.shape[1])
+    coef = ridge_regression(work.numpy(x, x), np.tile(columns, len(lams)), penalties, solver="svd")
+    return coef.reshape(len(lams), -1, len(y)).swapaxes(1, 2).reshape(len(lams), *y.shape)
+
+
+def himalaya_svd(work, x, y, lams):
+    columns = y.reshape(len(y), -1)
+    penalties = np.repeat(lams * len(y) ** 2, columns.shape[1])
+    coef = himalaya.ridge.solve_ridge_svd(
+        work.numpy(x, x), np.tile(columns, len(lams)), penalties, warn=False
+    )
+    return coef.T.reshape(len(lams), -1, len(y)).swapaxes(1, 2).reshape(len(lams), *y.shape)
+
+
+def scipy_lsqr(work, x, y, lams, tolerance=1e-9):
+    matrix, options = work.numpy(x, x), {"atol": tolerance, "btol": tolerance, "conlim": 0}
+    return np.array([lsqr(matrix, y, lam**0.5 * len(y), **options)[0] for lam in lams])
+
+
+def scipy_cholesky(work, x, y, lams):
+    matrix = work.numpy(x, x)
+    normal, rhs, eye = matrix.T @ matrix, matrix.T @ y, len(y) ** 2 * np.eye(len(y))
+    options = {"assume_a": "pos", "check_finite": False, "overwrite_a": True}
+    return np.array([scipy.linalg.solve(normal + lam * eye, rhs, **options) for lam in lams])
+
+
+def cholesky(kernel, x, y, lams):
+    matrix = jax.vmap(lambda a: jax.vmap(lambda b: kernel(a, b))(x))(x)
+    normal, rhs, eye = matrix.T @ matrix, matrix.T @ y, len(y) ** 2 * jnp.eye(len(y), dtype=x.dtype)
+    return jax.lax.map(
+        lambda lam: jax.scipy.linalg.cho_solve(
+            (jnp.linalg.cholesky(normal + lam * eye), True), rhs
+        ),
+        lams,
+    )
+
+
+_cholesky = jax.jit(cholesky, static_argnums=0)
+
+
+def jitted_cholesky(work, x, y, lams):
+    return _cholesky(work.plain, x, y, lams)
+
+
+def fastest(work, x, y, lams, predict, expected, tolerance):
+    """The name and the seconds of the fastest peer whose predictions are within the tolerance."""
+    peers = {"NumPy eigh": eigh}
+    if len(lams) <= 32:
+        peers |= {"jitted Cholesky": jitted_cholesky, "SciPy Cholesky": scipy_cholesky}
+    if len(lams) <= 32 and y.ndim == 1:
+        # The loosest setting that is accurate enough wins.
+        peers |= {
+            f"SciPy lsqr{' ' * n}": functools.partial(scipy_lsqr, tolerance=10.0**-n)
+            for n in range(4, 12)
+        }
+    if len(x) <= 1024 or len(lams) == 32:
+        peers |= {"NumPy SVD": svd, "scikit-learn": scikit_learn, "himalaya": himalaya_svd}
+    times = {}
+    for name, peer in peers.items():
+        if name.strip() in times:
+            continue
+        if peer is jitted_cholesky:
+            _cholesky.lower(work.plain, x, y, lams).compile()
+        seconds, coef = timed(functools.partial(peer, work, x, y, lams), 0.3, warm=False)
+        if miss(predict(coef), expected) <= tolerance:
+            times[name.strip()] = seconds
+    return min(times.items(), key=lambda item: item[1])

@@ -1,0 +1,180 @@
+"""Checkpoints, with real processes, kills and devices."""
+
+import errno
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import pytest
+from oracles import KEY
+
+import jaxcoef as jc
+from jaxcoef._studies import devices
+
+LAMS = [1e-6, 1e-4, 1e-2]
+
+
+def sweep(path, replicates, **change):
+    arguments = {"key": KEY, "problem": oracles.problem(), "sizes": [20], "lams": LAMS}
+    return jc.sweep(**arguments | change, replicates=replicates, checkpoint=path)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start `jaxcoef rates` on the same study, in a process that ends with the test."""
+    processes = []
+
+    def start(replicates, *flags, cpus=1):
+        command = [
+            sys.executable,
+            "-m",
+            "jaxcoef",
+            "rates",
+            "--sizes",
+            "20",
+            "--lams",
+            "1e-6,1e-4,1e-2",
+        ]
+        command += [
+            "--problem",
+            f"{Path(oracles.__file__)}:problem",
+            "--replicates",
+            str(replicates),
+            *flags,
+        ]
+        environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(cpus), "JAX_PLATFORMS": "cpu"}
+        processes.append(
+            subprocess.Popen(
+                command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True
+            )
+        )
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+def wait_for_parts(folder, process):
+    while len(list(folder.glob("*.parts/*.npz"))) < 2:
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.02)
+
+
+def test_kill_on_three_devices_then_resume_on_one(start, tmp_path):
+    path, process = tmp_path / "study.npz", start(10**6, "--checkpoint", "study.npz", cpus=3)
+    wait_for_parts(tmp_path, process)
+    with pytest.raises(ValueError, match="in use by another run"):
+        sweep(path, 10)
+    process.kill()
+    process.wait()
+    done = jc.load(path).replicates
+    resumed = sweep(path, done + 7)
+    np.testing.assert_allclose(resumed.errors, sweep(None, done + 7).errors, 1e-12)
+    assert jc.load(path).replicates == done + 7
+    assert [entry.name for entry in tmp_path.iterdir()] == ["study.npz"]
+
+
+def test_the_command_keeps_its_progress_through_ctrl_c(start, tmp_path):
+    process = start(10**6)
+    wait_for_parts(tmp_path, process)
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 130
+    assert "resumes" in process.stderr.read()
+    (checkpoint,) = tmp_path.glob("*.checkpoint")
+    done = jc.load(checkpoint).replicates
+    assert start(done + 1).wait() == 0
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["rates.npz", "rates.png"]
+    np.testing.assert_allclose(
+        jc.load(tmp_path / "rates.npz").errors, sweep(None, done + 1).errors, 1e-12
+    )
+
+
+def test_two_hosts_extend_a_checkpoint(start, tmp_path):
+    sweep(tmp_path / "study.npz", 3)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        flags = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", "2"]
+    hosts = [
+        start(24, *flags, "--process-id", str(i), "--checkpoint", "study.npz", cpus=2)
+        for i in (0, 1)
+    ]
+    assert [host.wait() for host in hosts] == [0, 0], hosts[0].stderr.read()
+    study = jc.load(tmp_path / "rates.npz")
+    assert "4 devices" in study.info["device"]
+    np.testing.assert_allclose(study.errors, sweep(None, 24).errors, 1e-12)
+
+
+def test_a_saved_study_extends_without_redoing_or_losing_any(tmp_path, monkeypatch):
+    path, run, seen = tmp_path / "study.npz", devices.run_replicates, set()
+    sweep(None, 4).save(path)
+    monkeypatch.setattr(devices, "run_replicates", lambda *a: seen.update(a[2].tolist()) or run(*a))
+    longer = sweep(path, 7)
+    assert seen == {4, 5, 6}
+    np.testing.assert_array_equal(sweep(path, 2).errors, longer.errors[:2])
+    np.testing.assert_array_equal(jc.load(path).errors, sweep(None, 7).errors)
+
+
+def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
+    def full(file, **arrays):
+        file.write(b"PK")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    path = tmp_path / "study.npz"
+    sweep(path, 4)
+    with monkeypatch.context() as patch:
+        patch.setattr(np, "savez", full)
+        with pytest.raises(OSError, match="No space"):
+            sweep(path, 9)
+    np.testing.assert_array_equal(sweep(path, 9).errors, sweep(None, 9).errors)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"key": jax.random.key(1)}, r"key was \[0, 0\] and is now \[0, 1\]"),
+        ({"sizes": [21]}, "sizes was"),
+        ({"lams": [1e-6, 1e-4, 2e-2]}, "lams was"),
+        ({"dtype": "float32"}, "dtype was float64"),
+        (
+            {"problem": oracles.problem(noise=jc.noise.StudentT(4.0, 0.3))},
+            "problem.noise.df was 3.0",
+        ),
+        (
+            {"problem": oracles.problem(target=lambda x: jnp.cos(6 * x[0]))},
+            "code of problem.target",
+        ),
+        (
+            {"problem": oracles.problem(target=lambda x: jnp.sin(7 * x[0]))},
+            "numbers in problem.target",
+        ),
+        ({"problem": {"a": oracles.problem()}}, "problems were"),
+    ],
+)
+def test_another_study_is_refused_and_left_alone(tmp_path, change, message):
+    path = tmp_path / "study.npz"
+    sweep(path, 2)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=message):
+        sweep(path, 4, **change)
+    assert [entry.read_bytes() for entry in tmp_path.iterdir()] == [before]
+
+
+def test_a_truncated_or_foreign_file_is_refused_and_left_alone(tmp_path):
+    path = tmp_path / "study.npz"
+    np.savez(path, errors=np.ones(3))
+    whole = (oracles.DATA / "study-v1.npz").read_bytes()
+    for content in path.read_bytes(), whole[: len(whole) // 2], b"notes", b"":
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="not a whole jaxcoef study"):
+            sweep(path, 2)
+        assert path.read_bytes() == content

@@ -1,0 +1,133 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import pytest
+from oracles import KEY, SMOOTH, assert_close, data, smooth, svd_coef
+
+import jaxcoef as jc
+from jaxcoef import kernels as k
+from jaxcoef.solvers import Dense, Krylov, LowRank
+
+LAMS = np.array([1e-6, 1e-4, 1e-2])
+
+
+def needle(x, u):
+    return k.Gaussian(0.3)(x, u) + jnp.exp(-((x - 0.37) ** 2 + (u - 0.61) ** 2) / (2 * 0.0005**2))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dim"),
+    [
+        (lambda x, u: jnp.tanh(3 * x * u - x), 1),
+        (k.Spectral(2.0, 56), 1),
+        (k.Shifted(k.Gaussian([0.4, 0.8]), 0.1), 2),
+        (k.Gaussian(2.0) - 0.5 * k.Tanh(0.2), 3),
+        (k.Polynomial(2) - 3, 10),
+    ],
+    ids=["plain", "spectral", "plane", "cube", "polynomial"],
+)
+def test_true_coefficients_with_singular_moments(kernel, dim):
+    """Few points, all in a fifth of the box."""
+    x, y = data(32, dim)
+    x = x / 5
+    model = jc.fit(kernel, x, y, LAMS, solver=LowRank(box=(0, 1)))
+    expected, x_new = svd_coef(jc.gram(kernel, x), y, LAMS), 1.2 * data(20, dim, seed=1)[0]
+    assert_close(model.coef, expected, 1e-6)
+    assert_close(model(x_new), expected @ np.asarray(jc.gram(kernel, x_new, x)).T, 1e-6)
+
+
+def test_large_fit_satisfies_the_normal_equations():
+    x, y = data(100_001)
+    x = 1000 + x
+    model = jc.fit(SMOOTH, x, y, 1e-5, solver=LowRank())
+    coef, fitted = np.asarray(model.coef), np.asarray(model(x))
+    assert_close(fitted[-20:], smooth(x[-20:], x) @ coef, 1e-8)
+    assert_close(coef[-20:], (y - fitted) @ smooth(x, x[-20:]) / (1e-5 * len(x) ** 2), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "lam", "message"),
+    [
+        (k.Laplace(0.2), 1e-3, "kink"),
+        (needle, 1e-6, "narrow|terms"),
+        (k.Gaussian(0.3) + k.Gaussian(1e-7), 1e-6, "narrow|terms"),
+        (SMOOTH, 1e-14, "needs lam"),
+    ],
+    ids=["kink", "needle", "nugget", "tiny lam"],
+)
+def test_what_it_cannot_serve_is_refused(kernel, lam, message):
+    with pytest.raises(ValueError, match=message):
+        jc.fit(kernel, *data(50), lam, solver=LowRank(box=(0, 1)))
+
+
+def test_a_prepared_solver_flags_what_it_was_not_prepared_for():
+    x, y = data(50)
+    solver = LowRank().prepare(k.Gaussian(0.3), [0, 1], 1e-6)
+    fit = jax.jit(lambda width, x, lam: jc.fit(k.Gaussian(width), x, y, lam, solver=solver))
+    assert_close(fit(0.31, x, 1e-6).coef, svd_coef(oracles.gaussian(x, x, 0.31), y, 1e-6), 1e-7)
+    for arguments, status in [
+        ((0.05, x, 1e-6), jc.Status.BELOW_EXPANSION),
+        ((0.3, x, 1e-13), jc.Status.BELOW_EXPANSION),
+        ((0.3, x + 0.1, 1e-6), jc.Status.OUTSIDE_BOX),
+    ]:
+        model = fit(*arguments)
+        assert model.status == status
+        assert np.isnan(model(x)).all()
+
+
+def test_traced_points_need_a_box():
+    with pytest.raises(ValueError, match="box="):
+        jax.jit(lambda x, y: jc.fit(SMOOTH, x, y, 0.1, solver=LowRank()))(*data(9))
+
+
+def test_sweep_sees_a_narrow_feature():
+    problem = oracles.problem(needle)
+    study = jc.sweep(KEY, problem, [600], [1e-6], 1)
+    assert study.solvers == ("Krylov",)
+    x, y = jc.sample(jax.random.fold_in(KEY, 0), problem, 600)
+    assert_close(
+        study.errors[0, 0, 0],
+        jc.l2_error(problem, jc.fit(needle, x, y, 1e-6, solver=Dense())),
+        1e-6,
+    )
+
+
+def test_points_outside_the_box_fall_back_to_krylov():
+    problem = oracles.problem(marginal=jc.marginals.Shift(jc.marginals.Uniform(), 0.5, 0.9))
+    study = jc.sweep(KEY, problem, [60], LAMS, 2, solver=LowRank(box=(0, 1)))
+    assert study.solvers == ("Krylov",)
+    assert_close(study.errors[1, 0], oracles.replicate_error(problem, 1, 60, LAMS), 1e-6)
+
+
+def test_choose_hands_the_drivers_choice_to_pure_functions():
+    problem = oracles.problem()
+    solver = jc.solvers.choose(problem, 10**5, LAMS)
+    assert isinstance(solver, LowRank)
+    assert isinstance(jc.solvers.choose(oracles.problem(k.Laplace(0.2)), 1000, LAMS), Krylov)
+    value = jc.expected_error(KEY, problem, 300, LAMS, 1, max_size=5000, solver=solver)
+    assert_close(value, oracles.replicate_error(problem, 0, 300, LAMS), 1e-8)
+
+
+def test_rough_kernel_meets_its_tolerance_in_a_sweep():
+    problem, sizes = oracles.problem(k.Holder(0.5)), [4000]
+    study = jc.sweep(KEY, problem, sizes, LAMS[1:], 2, solver=LowRank(tol=1e-3))
+    exact = jc.sweep(KEY, problem, sizes, LAMS[1:], 2, solver=Krylov())
+    assert study.solvers == ("LowRank",)
+    np.testing.assert_allclose(study.errors, exact.errors, 1e-3)
+    assert (study.approximation > 0).all()
+    assert "approx." in repr(study)
+    assert not exact.approximation.any()
+
+
+def test_rough_fit_doubles_its_terms_until_it_is_accurate():
+    (x, y), kernel = data(1500), k.Epanechnikov(0.3)
+    model = jc.fit(kernel, x, y, 1e-4, solver=LowRank(tol=1e-3, terms=16))
+    exact = jc.fit(kernel, x, y, 1e-4)(x)
+    assert np.linalg.norm(model(x) - exact) / np.linalg.norm(exact) < model.approximation < 1e-3
+    assert model.series.basis.panels > 16
+
+
+def test_an_impossible_sweep_says_why():
+    with pytest.raises(ValueError, match=r"hours.*kink.*tol=1e-3.*max_hours"):
+        jc.sweep(KEY, oracles.problem(k.Laplace(0.2)), [2**20], LAMS, 32)

@@ -1,0 +1,116 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import pytest
+from oracles import KEY, SMOOTH, assert_close, data, smooth, svd_coef
+from scipy.optimize import minimize_scalar
+
+import jaxcoef as jc
+from jaxcoef import kernels as k
+
+X, Y = data(61)
+LAMS = np.geomspace(1e-8, 1, 9)
+
+
+def held_out_error(splits):
+    total = 0
+    for held in splits:
+        x, y = np.delete(X, held, 0), np.delete(Y, held)
+        total += np.square(svd_coef(smooth(x, x), y, LAMS) @ smooth(X[held], x).T - Y[held]).sum(1)
+    return total / sum(map(len, splits))
+
+
+def test_holdout_scores_the_latest_rows():
+    selection = jc.select(SMOOTH, X, Y, LAMS, "holdout", holdout=0.25)
+    expected = held_out_error([np.arange(46, 61)])
+    assert_close(selection.scores, expected, 1e-7)
+    assert selection.lam == LAMS[expected.argmin()]
+
+
+def test_folds_of_unequal_size():
+    splits = np.array_split(np.random.default_rng(0).permutation(61), 4)
+    assert_close(
+        jc.select(SMOOTH, X, Y, LAMS, "kfold", folds=4).scores, held_out_error(splits), 1e-7
+    )
+
+
+@pytest.mark.usefixtures("float32")
+@pytest.mark.parametrize("criterion", ["loo", "gcv"])
+def test_default_grid_follows_the_kernels_scale_in_float64(criterion):
+    plain, scaled = (jc.select(c * SMOOTH, X, Y, criterion=criterion) for c in (1, 1e4))
+    assert scaled.lam == pytest.approx(1e8 * plain.lam)
+    assert not plain.at_edge
+    predicted = plain.model(X)
+    assert isinstance(predicted, np.ndarray)
+    assert_close(predicted, smooth(X, X) @ svd_coef(smooth(X, X), Y, plain.lam), 1e-9)
+
+
+def test_large_samples_use_a_fast_criterion():
+    x, y = data(30_000)
+    selection = jc.select(k.Gaussian(0.1), x, y)
+    assert selection.criterion == "kfold"
+    assert np.std(selection.model(x) - np.sin(6 * x[:, 0])) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lams": [0, 1]}, "lams"),
+        ({"criterion": "aic"}, "criterion"),
+        ({"criterion": "kfold", "folds": 99}, "folds"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        jc.select(SMOOTH, X, Y, **options)
+
+
+@pytest.mark.usefixtures("float32")
+def test_tune_finds_the_minimum_and_its_uncertainty():
+    problem = oracles.problem(k.Gaussian(0.1), None)
+    tuned = jc.tune(KEY, problem, 50, 12)
+    nodes, weights = oracles.gauss_rule(20)
+    with jax.enable_x64(True):
+        samples = [jc.sample(jax.random.fold_in(KEY, i), problem, 50) for i in range(12)]
+        samples = jax.device_get(samples)
+
+    def errors(log_lam):
+        fits = [
+            oracles.gaussian(nodes, x, 0.1)
+            @ svd_coef(oracles.gaussian(x, x, 0.1), y, np.exp(log_lam))
+            for x, y in samples
+        ]
+        return np.sqrt(np.square(fits - np.sin(6 * nodes)) @ weights)
+
+    best = minimize_scalar(lambda z: errors(z).mean(), bounds=(-15, 0), options={"xatol": 1e-7})
+    assert tuned.lam == pytest.approx(np.exp(best.x), 1e-4)
+    assert tuned.error == pytest.approx(best.fun, 1e-7)
+    assert tuned.stderr == pytest.approx(errors(best.x).std(ddof=1) / 12**0.5, 1e-3)
+    left_out = [
+        minimize_scalar(lambda z, i=i: np.delete(errors(z), i).mean(), bounds=(-15, 0)).x
+        for i in range(12)
+    ]
+    assert tuned.lam_stderr == pytest.approx(tuned.lam * np.std(left_out) * 11**0.5, 0.4)
+    assert not tuned.at_edge
+    assert tuned.history.error[0] >= tuned.history.error[-1] == tuned.error
+
+
+def test_tune_reports_an_edge():
+    with pytest.warns(RuntimeWarning, match="end of lam_range"):
+        tuned = jc.tune(
+            KEY, oracles.problem(k.Gaussian(0.1), None, None), 50, 2, lam_range=(1e-3, 1)
+        )
+    assert tuned.at_edge
+    assert tuned.lam == pytest.approx(1e-3)
+
+
+def test_tune_widens_a_kernel_that_is_too_narrow():
+    problem = oracles.problem(k.Gaussian(0.03), None)
+    tuned = jc.tune(KEY, problem, 50, 12, parameters=lambda kernel: kernel.width, steps=30)
+    assert tuned.problem.kernel.width > 0.1
+    assert tuned.error < 0.6 * tuned.history.error[0]
+    assert tuned.error == pytest.approx(
+        float(jc.expected_error(KEY, tuned.problem, 50, tuned.lam, 12)), 1e-6
+    )
+    assert jnp.isfinite(tuned.lam_stderr)
