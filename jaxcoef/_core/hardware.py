@@ -1,5 +1,6 @@
 """What the current device can hold, and how to cut work for it."""
 
+import functools
 import os
 from typing import Any
 
@@ -7,7 +8,16 @@ import jax
 
 
 def device() -> Any:
-    chosen = jax.config.values["jax_default_device"]
+    return _resolve(default_device())
+
+
+def default_device() -> Any:
+    """What `jax.default_device` has set: a device, a platform's name or None."""
+    return jax.default_device.value
+
+
+@functools.cache
+def _resolve(chosen: Any) -> Any:
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
@@ -15,6 +25,7 @@ def on_cpu() -> bool:
     return device().platform == "cpu"
 
 
+@functools.cache
 def host_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 

@@ -15,6 +15,7 @@ from .low_rank import LowRank
 
 # Up to this size the default is a solver that serves every lam.
 _ALWAYS_QUADRATIC = 8192
+_KRYLOV = Krylov()
 _LINEAR_TIME = (
     "solvers.LowRank() takes linear time for a smooth kernel in up to three dimensions, and "
     "LowRank(tol=1e-3) for a rough one in one dimension"
@@ -33,13 +34,16 @@ def resolve(solver: Solver | None, kernel: Kernel, job: Job) -> Solver:
     if solver is not None:
         return solver
     if job.size > _ALWAYS_QUADRATIC:
-        return LowRank() if (kernel.rank(job.dim) or math.inf) <= 1024 else Krylov()
+        return LowRank() if (kernel.rank(job.dim) or math.inf) <= 1024 else _KRYLOV
     # Krylov needs a run for each output; one factorization serves them all.
-    return Dense() if job.outputs > max(8, job.size // 16) else Krylov()
+    return Dense() if job.outputs > max(8, job.size // 16) else _KRYLOV
 
 
 def admit(solver: Solver, job: Job, why_not_low_rank: str = "") -> None:
     """Refuse a request that would exceed the memory or take hours."""
+    # The estimates would take longer than so small a fit.
+    if job.size <= 1024 and job.replicates == job.outputs == 1:
+        return
     what = f"{type(solver).__name__} at size {job.size}"
     remedy = why_not_low_rank or _LINEAR_TIME
     require_memory(solver.memory(job), what, f"Krylov(store=False) holds no matrix; {remedy}")

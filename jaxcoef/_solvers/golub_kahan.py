@@ -15,15 +15,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._core.hardware import on_cpu
 from .._core.numerics import matmul, nonzero
 from .._core.transforms import any_in_batch
+from .derivative import Lams
 from .operator import Vector
 
 ThereAndBack = Callable[[Vector, Vector], tuple[Vector, Vector]]
-Lams = Float[Array, " lams"]
 
-# Most runs end within the first capacity, and so never touch the memory of the later ones.
-_CAPACITIES = (128, 1024)
+# Most runs end within this many steps, and so never touch the memory for the rest.
+_USUAL_STEPS = 128
 
 
 class _State(NamedTuple):
@@ -96,7 +97,7 @@ def golub_kahan(
             return finish()
         return lax.cond(any_in_batch(is_open(state)), lambda: run(state, *later), finish)
 
-    return run(state, *(c for c in _CAPACITIES if 2 * c <= max_steps), max_steps)
+    return run(state, _USUAL_STEPS, max_steps) if max_steps > 2 * _USUAL_STEPS else run(state, max_steps)
 
 
 def _grow(state: _State, capacity: int) -> _State:
@@ -111,12 +112,7 @@ def _step(there_and_back: ThereAndBack, lam: Lams, state: _State) -> _State:
     basis = lax.dynamic_update_index_in_dim(state.basis, state.v, state.steps, 0)
     p, back = there_and_back(state.v, -state.scaled_u)
     b, over_b = _length(p)
-    q = back * over_b - b * state.v
-    # One pass is not enough once the new direction is nearly spent.
-    for _ in range(2):
-        q = q - matmul(matmul(basis, q), basis)
-    a, over_a = _length(q)
-    a, over_a = jnp.where(b == 0, 0, a), jnp.where(b == 0, 0, over_a)
+    v, a = next_direction(back * over_b - b * state.v, basis, state.steps + 1)
 
     damped = state.pending + lam
     diagonal = jnp.sqrt(damped + b**2)
@@ -125,12 +121,39 @@ def _step(there_and_back: ThereAndBack, lam: Lams, state: _State) -> _State:
     return _State(
         steps=state.steps + 1,
         basis=basis,
-        v=q * over_a,
+        v=v,
         scaled_u=p * (a * over_b),
         triangle=lax.dynamic_update_index_in_dim(state.triangle, row, state.steps, 0),
         pending=a**2 * damped / diagonal**2,
         residual=-upper * forward,
     )
+
+
+def next_direction(vector: Vector, basis: Array, used: Array) -> tuple[Vector, Array]:
+    """The unit vector and the length of the part that is orthogonal to the rows of `basis`."""
+    # A CPU skips the rows that are still zero. A GPU would wait for its host to count them.
+    rows = min(len(basis), 32 if len(basis) <= 256 else 128) if on_cpu() else len(basis)
+    chunks = 1 if rows == len(basis) else -(-used // rows)
+
+    def remove(index: Array, vector: Vector) -> Vector:
+        chunk = lax.dynamic_slice_in_dim(basis, index % chunks * rows, rows)
+        return vector - matmul(matmul(chunk, vector), chunk)
+
+    # One pass is not enough once the new direction is nearly spent.
+    vector = lax.fori_loop(0 * used if rows < len(basis) else 0, 2 * chunks, remove, vector)
+    length, inverse = _length(vector)
+    return vector * inverse, length
+
+
+def substitute(pivots: Array, links: Array, values: Array, reverse: bool = False) -> Array:
+    """Solve a bidiagonal system, whose row `i` joins the row before it in turn by `links[i]`."""
+
+    def row(last: Array, entries: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        pivot, link, value = entries
+        new = (value - link * last) / pivot
+        return new, new
+
+    return lax.scan(row, jnp.zeros_like(values[0]), (pivots, links, values), reverse=reverse)[1]
 
 
 def _length(vector: Vector) -> tuple[Array, Array]:
@@ -145,17 +168,8 @@ def _projected_powers(triangle: Array, count: int) -> Float[Array, "count lams c
     # The last superdiagonal entry joins a row that the run never made.
     upper = jnp.where(jnp.roll(triangle[:, 0], -1, 0) == 0, 0, upper).at[-1].set(0)
 
-    def substitute(coupling: Array, values: Array, reverse: bool) -> Array:
-        def row(last: Array, entries: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-            pivot, link, value = entries
-            new = (value - link * last) / pivot
-            return new, new
-
-        start = jnp.zeros_like(values[0])
-        return lax.scan(row, start, (diagonal, coupling, values), reverse=reverse)[1]
-
-    powers = [substitute(upper, forward, reverse=True)]
+    powers = [substitute(diagonal, upper, forward, reverse=True)]
     for _ in range(count - 1):
-        forward = substitute(jnp.roll(upper, 1, 0), powers[-1], reverse=False)
-        powers.append(substitute(upper, forward, reverse=True))
+        forward = substitute(diagonal, jnp.roll(upper, 1, 0), powers[-1])
+        powers.append(substitute(diagonal, upper, forward, reverse=True))
     return jnp.stack(powers).swapaxes(1, 2)

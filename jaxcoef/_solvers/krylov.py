@@ -1,32 +1,40 @@
-"""The fit by Golub-Kahan bidiagonalization."""
+"""The fit by a Krylov method."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
 from .._core import hardware
 from .._core.checks import Domain, count, parameter
 from .._core.numerics import nonzero, poison
 from .._core.status import Status, first_failure, flag
-from .._core.transforms import map_lanes, map_rows
+from .._core.transforms import any_in_batch, map_lanes, map_rows
 from .._kernels.algebra import Kernel
+from .._kernels.gram import gram_matrix
 from .base import Data, Job, Solution, Solver
 from .derivative import Lams, Path, Powers
 from .golub_kahan import golub_kahan
-from .operator import Ridge, Stored, Vector, ridge_terms, solve_ridge
+from .lanczos import lanczos
+from .operator import Gram, Ridge, Stored, Tiled, Vector, probes, ridge_terms, solve_ridge
+from .skeleton import skeleton
 
 # The bound on the relative error of predictions, by bytes per number.
 _TOLERANCE = {8: 1e-8, 4: 1e-4}
 # Right-hand sides that share each pass over the matrix.
 _LANES = 8
+# From these sizes, passes over the matrix cost enough to look for symmetry and for low rank.
+_SYMMETRY_PAYS, _RANK_PAYS = 1024, 2048
+_LANCZOS_STEPS = 160
 
 
 class Krylov(Solver):
-    """One Golub-Kahan run for all `lam`. Time `steps * T**2`, for any kernel in any dimension.
+    """One Krylov run for all `lam`. Time `steps * T**2`, for any kernel in any dimension.
 
     The steps depend on `lam` and on the kernel's spectrum, and hardly on `T`. Left to reach `T`
     steps, the run is a complete factorization, so it always ends with the answer.
@@ -52,8 +60,8 @@ class Krylov(Solver):
 
     def solve(self, kernel: Kernel, data: Data, lam: Lams) -> Solution:
         size, dtype = len(data.x), data.x.dtype
-        terms = ridge_terms(kernel, data, self._stores(size, dtype))
-        return solve_ridge(_KrylovRidge(*terms, self.max_steps or size), lam)
+        terms = ridge_terms(kernel, data, store=False)
+        return solve_ridge(_KrylovRidge(*terms, self._stores(size, dtype), self.max_steps or size), lam)
 
     def memory(self, job: Job) -> float:
         lanes = min(job.outputs, _LANES)
@@ -62,9 +70,9 @@ class Krylov(Solver):
         return (matrix + basis) * float(job.size) * job.dtype.itemsize
 
     def seconds(self, job: Job) -> float:
-        steps = min(job.size, 5 + 3 * job.smallest_lam**-0.25) * -(-job.outputs // _LANES)
+        steps = min(job.size, 5 + 2 * job.smallest_lam**-0.25) * -(-job.outputs // _LANES)
         evaluations = 1 if self._stores(job.size, job.dtype) else steps
-        nanoseconds = evaluations * (1 + 0.05 * job.dim) + 0.2 * steps
+        nanoseconds = evaluations * (0.6 + 0.03 * job.dim) + 0.2 * steps
         return job.size**2 * nanoseconds * (1e-9 if hardware.on_cpu() else 1e-11)
 
     @property
@@ -82,59 +90,102 @@ def _capacity(max_steps: int, size: int, lanes: int, dtype: np.dtype) -> int:
 
 
 class _KrylovRidge(Ridge):
+    """The derivative rule sees the matrix in tiles. A solve puts it in its fastest form."""
+
+    store: bool = eqx.field(static=True)
     max_steps: int = eqx.field(static=True)
 
     def powers(self, lam: Lams, count: int) -> Powers:
-        norm = nonzero(self.norm())
-        status = self.status(norm, lam)
-
-        def column(y: Vector) -> tuple[Array, Array]:
-            u, length = _normalize(y)
-            g = self.there_and_back(jnp.zeros_like(u), u)[1] / norm
-            powers, converged = self._run(norm, g, u, lam, status == 0, count, len(self.y))
-            order = jnp.arange(count, dtype=lam.dtype).reshape(-1, 1, 1)
-            return powers * (length / norm) / norm ** (2 * order), converged
-
-        powers, converged = _in_lanes(column, self.weighted_y())
-        return jnp.moveaxis(powers, 0, 2), first_failure(
-            status, flag(~converged.all(0), Status.OUT_OF_STEPS)
-        )
+        return self._in_fastest_form(lambda system: system._powers(lam, count), lam)
 
     def inverse(self, values: Path, lam: Lams) -> Path:
+        return self._in_fastest_form(lambda system: system._inverse(values, lam), lam)
+
+    def _in_fastest_form(self, use: Callable[["_KrylovRidge"], Any], lam: Lams) -> Any:
+        tiled, size = self.gram, len(self.columns)
+        assert isinstance(tiled, Tiled)
+
+        def use_with(gram: Gram, max_steps: int = size) -> Any:
+            return use(dataclasses.replace(self, gram=gram, max_steps=min(max_steps, self.max_steps)))
+
+        def whole() -> Any:
+            return use_with(Stored(gram_matrix(tiled.kernel, tiled.x, tiled.x)) if self.store else tiled)
+
+        if size < _RANK_PAYS:
+            return whole()
+        rank = 64 if size <= 8192 else 192
+        factors, error = skeleton(tiled, rank)
+        # The error must be at rounding level for the matrix, and harmless for this lam.
+        mu = lam / nonzero(factors.squares(self.weights, self.columns**2))
+        allowed = jnp.minimum(64 * jnp.finfo(lam.dtype).eps, 10 * _TOLERANCE[lam.dtype.itemsize] * jnp.sqrt(mu))
+        return lax.cond(any_in_batch(~(error <= allowed)), whole, lambda: use_with(factors, rank + 8))
+
+    def _powers(self, lam: Lams, count: int) -> Powers:
+        norm = nonzero(self.norm())
+        status = self.status(norm, lam)
+        mu, threshold = _stopping_rule(lam / norm**2, status)
+        directions, lengths = map_lanes(_normalize, self.weighted_y())
+
+        def general(u: Vector) -> tuple[Array, Array]:
+            g = self.transposed_times(u) / norm
+            return self._golub_kahan(norm, g, u, mu, threshold, count, len(directions))
+
+        def symmetric(u: Vector) -> tuple[Array, Array]:
+            return lanczos(lambda v: self.times(v) / norm, u, mu, threshold, count, _LANCZOS_STEPS, self._stride)
+
+        def column(u: Vector) -> tuple[Array, Array]:
+            if not isinstance(self.gram, Stored) or min(len(u), self.max_steps) < _SYMMETRY_PAYS:
+                return general(u)
+            unsolved = jnp.zeros((count, len(mu), len(u)), u.dtype), jnp.zeros(len(mu), bool)
+            powers, converged = lax.cond(is_skew, lambda: unsolved, lambda: symmetric(u))
+            return lax.cond(any_in_batch(~converged), lambda: general(u), lambda: (powers, converged))
+
+        is_skew = self._is_skew(norm)
+        powers, converged = _in_lanes(column, directions)
+        order = jnp.arange(count, dtype=lam.dtype).reshape(-1, 1, 1, 1)
+        powers = jnp.moveaxis(powers, 0, 2) * (lengths / norm)[None, None, :, None] / norm ** (2 * order)
+        return powers, first_failure(status, flag(~converged.all(0), Status.OUT_OF_STEPS))
+
+    def _is_skew(self, norm: Array) -> Array:
+        """Whether `A` differs from its transpose by more than rounding."""
+        probe = probes(len(self.columns), 1, norm.dtype)[:, 0]
+        skew = jnp.linalg.norm(self.times(probe) - self.transposed_times(probe))
+        return any_in_batch(~(skew <= 32 * jnp.finfo(norm.dtype).eps * norm))
+
+    def _inverse(self, values: Path, lam: Lams) -> Path:
         norm = nonzero(self.norm())
         rows = values.reshape(-1, values.shape[-1])
 
         # Each right-hand side needs a run of its own: the basis grown from y does not serve it.
         def column(g: Vector, lam: Lams) -> Vector:
-            g, length = _normalize(g)
-            wanted = self.status(norm, lam) == 0
-            powers, converged = self._run(norm, g, None, lam, wanted, 1, len(rows))
+            (g, length), rule = _normalize(g), _stopping_rule(lam / norm**2, self.status(norm, lam))
+            powers, converged = self._golub_kahan(norm, g, None, *rule, 1, len(rows))
             return poison(powers[0, 0] * (length / norm**2), converged[0])
 
         lams = jnp.repeat(lam, values.shape[1])[:, None]
         return _in_lanes(column, rows, lams).reshape(values.shape)
 
-    def _run(
-        self,
-        norm: Array,
-        g: Vector,
-        u: Vector | None,
-        lam: Lams,
-        wanted: Array,
-        count: int,
-        runs: int,
+    def _golub_kahan(
+        self, norm: Array, g: Vector, u: Vector | None, mu: Lams, threshold: Lams, count: int, runs: int
     ) -> tuple[Array, Array]:
         def there_and_back(v: Vector, offset: Vector) -> tuple[Vector, Vector]:
             p, back = self.there_and_back(v / norm, offset)
             return p, back / norm
 
-        mu = lam / norm**2
-        # The error is at most residual * |g| / mu, and the solution at least |g| / (1 + mu).
-        # A threshold that ignored mu would stop early on a kernel with one dominant direction.
-        threshold = jnp.where(wanted, _TOLERANCE[g.dtype.itemsize] * mu / (1 + mu), jnp.inf)
         capacity = _capacity(self.max_steps, len(g), min(runs, _LANES), g.dtype)
-        stride = 4 if isinstance(self.gram, Stored) and not hardware.on_cpu() else 1
-        return golub_kahan(there_and_back, g, u, mu, threshold, count, capacity, stride)
+        return golub_kahan(there_and_back, g, u, mu, threshold, count, capacity, self._stride)
+
+    @property
+    def _stride(self) -> int:
+        return 1 if hardware.on_cpu() or isinstance(self.gram, Tiled) else 4
+
+
+def _stopping_rule(mu: Lams, status: Array) -> tuple[Lams, Lams]:
+    """The error is at most `residual * |g| / mu`, and the solution at least `|g| / (1 + mu)`.
+
+    A threshold that ignored `mu` would stop early on a kernel with one dominant direction.
+    """
+    return mu, jnp.where(status == 0, _TOLERANCE[mu.dtype.itemsize] * mu / (1 + mu), jnp.inf)
 
 
 def _normalize(vector: Vector) -> tuple[Vector, Array]:

@@ -8,10 +8,11 @@ import abc
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._core.hardware import tile_rows
-from .._core.numerics import matmul
+from .._core.numerics import matmul, nonzero
 from .._core.status import Status, first_failure, flag
 from .._core.transforms import scan_tiles, split_rows
 from .._kernels.algebra import Kernel
@@ -27,21 +28,32 @@ FLOOR = {8: 1e-17, 4: 1e-7}
 
 
 class Gram(eqx.Module):
+    """`K`, in some form."""
+
     @abc.abstractmethod
-    def there_and_back(self, v: Vector, rows: Vector, offset: Vector) -> tuple[Vector, Vector]:
-        """`p = rows * (K v) + offset`, and `K' p`."""
+    def times(self, v: Vector) -> Vector: ...
+
+    @abc.abstractmethod
+    def transposed_times(self, p: Vector) -> Vector: ...
 
     @abc.abstractmethod
     def squares(self, rows: Vector, columns: Vector) -> Float[Array, ""]:
         """`rows @ K**2 @ columns`."""
 
+    def there_and_back(self, v: Vector, rows: Vector, offset: Vector) -> tuple[Vector, Vector]:
+        """`p = rows * (K v) + offset`, and `K' p`."""
+        p = rows * self.times(v) + offset
+        return p, self.transposed_times(p)
+
 
 class Stored(Gram):
     matrix: Float[Array, "T T"]
 
-    def there_and_back(self, v: Vector, rows: Vector, offset: Vector) -> tuple[Vector, Vector]:
-        p = rows * matmul(self.matrix, v) + offset
-        return p, matmul(p, self.matrix)
+    def times(self, v: Vector) -> Vector:
+        return matmul(self.matrix, v)
+
+    def transposed_times(self, p: Vector) -> Vector:
+        return matmul(p, self.matrix)
 
     def squares(self, rows: Vector, columns: Vector) -> Float[Array, ""]:
         return (jnp.square(self.matrix) * rows[:, None] * columns[None]).sum()
@@ -50,6 +62,16 @@ class Stored(Gram):
 class Tiled(Gram):
     kernel: Kernel
     x: Float[Array, "T d"]
+
+    def times(self, v: Vector) -> Vector:
+        return gram_product(self.kernel, self.x, self.x, v)
+
+    def transposed_times(self, p: Vector) -> Vector:
+        return gram_product(lambda u, x: self.kernel(x, u), self.x, self.x, p)
+
+    def squares(self, rows: Vector, columns: Vector) -> Float[Array, ""]:
+        by_row = gram_product(lambda x, u: self.kernel(x, u) ** 2, self.x, self.x, columns)
+        return matmul(rows, by_row)
 
     def there_and_back(self, v: Vector, rows: Vector, offset: Vector) -> tuple[Vector, Vector]:
         centres, height = by_coordinate(self.x), tile_rows(len(v))
@@ -63,9 +85,11 @@ class Tiled(Gram):
         back, p = scan_tiles(visit, jnp.zeros_like(v), (split_rows(self.x, height), *padded))
         return p.ravel()[: len(v)], back
 
-    def squares(self, rows: Vector, columns: Vector) -> Float[Array, ""]:
-        by_row = gram_product(lambda x, u: self.kernel(x, u) ** 2, self.x, self.x, columns)
-        return matmul(rows, by_row)
+
+def probes(size: int, count: int, dtype: np.dtype) -> Float[Array, "size count"]:
+    """Fixed random vectors of unit variance, whose image has the Frobenius norm of a matrix."""
+    key = jax.random.key(0, impl="threefry2x32")
+    return jax.random.uniform(key, (size, count), dtype, -(3**0.5), 3**0.5)
 
 
 class Ridge(System):
@@ -80,20 +104,23 @@ class Ridge(System):
     y: Float[Array, "outputs T"]
 
     def rhs(self) -> Float[Array, "outputs T"]:
-        zero = jnp.zeros_like(self.columns)
-        return jax.vmap(lambda y: self._back(zero, self.weights * y))(self.y)
+        return jax.vmap(lambda y: self.columns * self.gram.transposed_times(self.weights * y))(self.y)
 
     def apply(self, t: Vector) -> Vector:
-        return self._back(t, jnp.zeros_like(t))
+        return self.columns * self.gram.there_and_back(self.columns * t, self.weights, 0 * self.weights)[1]
 
-    def _back(self, t: Vector, offset: Vector) -> Vector:
-        return self.columns * self.gram.there_and_back(self.columns * t, self.weights, offset)[1]
+    def times(self, v: Vector) -> Vector:
+        """`A v`."""
+        return jnp.sqrt(self.weights) * self.gram.times(self.columns * v)
+
+    def transposed_times(self, p: Vector) -> Vector:
+        return self.columns * self.gram.transposed_times(jnp.sqrt(self.weights) * p)
 
     def there_and_back(self, v: Vector, offset: Vector) -> tuple[Vector, Vector]:
         """`p = A v + offset`, and `A' p`. `offset` must be 0 wherever the weight is."""
         root = jnp.sqrt(self.weights)
         p, back = self.gram.there_and_back(self.columns * v, self.weights, root * offset)
-        return p / jnp.where(root == 0, 1, root), self.columns * back
+        return p / nonzero(root), self.columns * back
 
     def weighted_y(self) -> Float[Array, "outputs T"]:
         return self.y * jnp.sqrt(self.weights)[None]

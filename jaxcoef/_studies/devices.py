@@ -21,7 +21,7 @@ SLOTS = 32
 
 def local_devices() -> tuple[Any, ...]:
     """All devices of this host, unless `jax.default_device` names one."""
-    chosen = jax.config.values["jax_default_device"]
+    chosen = hardware.default_device()
     return (chosen,) if isinstance(chosen, jax.Device) else tuple(jax.local_devices(backend=chosen))
 
 
@@ -44,7 +44,7 @@ def workers(bytes_each: float) -> int:
 
 
 def in_threads(function: Callable[[Any], Any], items: Iterable, threads: int) -> list:
-    default = jax.config.values["jax_default_device"]
+    default = hardware.default_device()
 
     # JAX's settings belong to a thread.
     def call(item: Any) -> Any:

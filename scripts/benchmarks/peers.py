@@ -89,7 +89,7 @@ def fastest(work, x, y, lams, predict, expected, tolerance):
             f"SciPy lsqr{' ' * n}": functools.partial(scipy_lsqr, tolerance=10.0**-n)
             for n in range(4, 12)
         }
-    if len(x) <= 1024 or len(lams) == 32:
+    if len(lams) * y.size <= 32 * 4096 and (len(x) <= 1024 or len(lams) > 1):
         peers |= {"NumPy SVD": svd, "scikit-learn": scikit_learn, "himalaya": himalaya_svd}
     times = {}
     for name, peer in peers.items():

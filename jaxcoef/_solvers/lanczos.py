@@ -1,0 +1,80 @@
+"""One Lanczos run that solves for every `lam`, when `A` is symmetric.
+
+With `m = sqrt(lam)`, `(A - i m)^-1 = (A + i m) (A**2 + lam)^-1`. So the real part of one shifted
+solve is the fit, and its imaginary part over `m` applies `(A**2 + lam)^-1`. A step takes one
+product where Golub-Kahan takes two, and for most kernels about as many steps are needed.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from .._core.numerics import matmul, nonzero
+from .._core.transforms import any_in_batch
+from .derivative import Lams
+from .golub_kahan import next_direction, substitute
+from .operator import Vector
+
+
+class _State(NamedTuple):
+    steps: Array
+    basis: Float[Array, "capacity T"]
+    v: Vector
+    # By row of the tridiagonal matrix's LU factors: the pivot, the off-diagonal, and `L^-1 e1`.
+    factors: Array
+    # What the last row takes from the next pivot.
+    carried: Array
+    residual: Array
+    # |A u|, which the first step gives.
+    reach: Array
+
+
+def lanczos(
+    times: Callable[[Vector], Vector],
+    u: Vector,
+    lam: Lams,
+    threshold: Lams,
+    count: int,
+    capacity: int,
+    stride: int,
+) -> tuple[Float[Array, "count lams T"], Bool[Array, " lams"]]:
+    """What `golub_kahan` gives for `g = A u`, to the same bound on the error."""
+    shift = jnp.sqrt(lam)
+    one = lax.complex(jnp.ones_like(lam), jnp.zeros_like(lam))
+
+    def is_open(state: _State) -> Array:
+        return (state.steps == 0) | (jnp.abs(state.residual) * shift > threshold * state.reach)
+
+    def step(_: int, s: _State) -> _State:
+        basis = s.basis.at[s.steps].set(s.v)
+        image = times(s.v)
+        diagonal = matmul(image, s.v)
+        v, link = next_direction(image, basis, s.steps + 1)
+        pivot = lax.complex(diagonal + 0 * lam, -shift) - s.carried
+        return _State(
+            steps=s.steps + 1,
+            basis=basis,
+            v=v,
+            factors=s.factors.at[s.steps].set(jnp.stack([pivot, link * one, s.residual])),
+            carried=link**2 / pivot,
+            residual=-link * s.residual / pivot,
+            reach=jnp.where(s.steps == 0, jnp.hypot(diagonal, link), s.reach),
+        )
+
+    basis, factors = jnp.zeros_like(u, shape=(capacity, len(u))), jnp.zeros_like(one, shape=(capacity, 3, len(lam)))
+    end = lax.while_loop(
+        lambda s: (s.steps < capacity) & any_in_batch(is_open(s)),
+        lambda s: lax.fori_loop(0, stride, step, s),
+        _State(jnp.zeros((), jnp.int32), basis, u, factors, 0 * one, one, 0 * u[0]),
+    )
+
+    pivots, forward = nonzero(end.factors[:, 0]), end.factors[:, 2]
+    links = jnp.where(jnp.arange(capacity)[:, None] < end.steps - 1, end.factors[:, 1], 0)
+    powers = [substitute(pivots, links, forward, reverse=True).real]
+    for _ in range(count - 1):
+        forward = pivots * substitute(pivots, jnp.roll(links, 1, 0), powers[-1] * one[None])
+        powers.append(substitute(pivots, links, forward, reverse=True).imag / shift[None])
+    return matmul(jnp.stack(powers).swapaxes(1, 2), end.basis), ~is_open(end)

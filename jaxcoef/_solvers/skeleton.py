@@ -1,0 +1,89 @@
+"""A Gram matrix of low numerical rank, rebuilt from a few of its rows and columns.
+
+A smooth kernel in few dimensions gives such a matrix. Cross approximation finds the factors at a
+cost linear in `T`, and one pass over every entry then checks them. The matrix is never stored.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._core.numerics import einsum, matmul, nonzero
+from .._core.transforms import any_in_batch
+from .._kernels.gram import by_coordinate, gram_product, gram_tile
+from .operator import Gram, Tiled, Vector, probes
+
+# One negligible pivot may only be an unlucky row.
+_QUIET_STEPS = 3
+
+
+class Skeleton(Gram):
+    """`left.T @ right`."""
+
+    left: Float[Array, "rank T"]
+    right: Float[Array, "rank T"]
+
+    def times(self, v: Vector) -> Vector:
+        return matmul(matmul(self.right, v), self.left)
+
+    def transposed_times(self, p: Vector) -> Vector:
+        return matmul(matmul(self.left, p), self.right)
+
+    def squares(self, rows: Vector, columns: Vector) -> Float[Array, ""]:
+        left = einsum("at,bt->ab", self.left * rows[None], self.left)
+        return (left * einsum("at,bt->ab", self.right * columns[None], self.right)).sum()
+
+
+class _State(NamedTuple):
+    steps: Array
+    left: Array
+    right: Array
+    row: Array
+    unused: Array
+    largest: Array
+    quiet: Array
+    hopeless: Array
+
+
+def skeleton(gram: Tiled, rank: int) -> tuple[Skeleton, Float[Array, ""]]:
+    """The factors, and their error in the Frobenius norm over that of the matrix."""
+    kernel, x, centres = gram.kernel, gram.x, by_coordinate(gram.x)
+    eps = jnp.finfo(x.dtype).eps
+
+    def step(s: _State) -> _State:
+        row = gram_tile(kernel, x[s.row][None], centres)[0] - matmul(s.left[:, s.row], s.right)
+        j = jnp.abs(row).argmax()
+        column = gram_tile(lambda u, x: kernel(x, u), x[j][None], centres)[0]
+        column -= matmul(s.right[:, j], s.left)
+        pivot = jnp.maximum(jnp.abs(row[j]), jnp.abs(column).max())
+        largest, unused = jnp.maximum(s.largest, pivot), s.unused.at[s.row].set(0)
+        # Pivots that will reach rounding level in time fall at least as fast as a Gaussian's.
+        pace = 100 * eps ** (s.steps.astype(x.dtype) / rank) ** 2
+        return _State(
+            steps=s.steps + 1,
+            left=s.left.at[s.steps].set(column),
+            right=s.right.at[s.steps].set(row / nonzero(row[j])),
+            row=(unused * (jnp.abs(column) + eps**2 * largest)).argmax(),
+            unused=unused,
+            largest=largest,
+            quiet=jnp.where(pivot <= 16 * eps * largest, s.quiet + 1, 0),
+            hopeless=~(pivot <= pace * largest),
+        )
+
+    def goes_on(s: _State) -> Array:
+        return (s.steps < rank) & any_in_batch(s.quiet < _QUIET_STEPS) & ~any_in_batch(s.hopeless)
+
+    zero, empty = jnp.zeros((), int), jnp.zeros((rank, len(x)), x.dtype)
+    start = _State(zero, empty, empty, zero, jnp.ones_like(x[:, 0]), empty[0, 0], zero, zero > 0)
+    end = lax.while_loop(goes_on, step, start)
+
+    def error() -> Array:
+        vectors = probes(len(x), 4, x.dtype)
+        exact = gram_product(kernel, x, x, vectors)
+        missed = exact - einsum("rt,rk->tk", end.left, matmul(end.right, vectors))
+        return jnp.linalg.norm(missed) / nonzero(jnp.linalg.norm(exact))
+
+    unfinished = any_in_batch(end.quiet == 0)
+    return Skeleton(end.left, end.right), lax.cond(unfinished, lambda: jnp.inf + empty[0, 0], error)
