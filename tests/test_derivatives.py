@@ -148,6 +148,9 @@ def test_expected_error(name):
     expected = differences(reference, START[:3], 1e-5)
     slopes = jax.vmap(jax.grad(lambda lam: ours(START, lam)))(np.array([1e-3, 1e-2]))
     assert slopes[0] == pytest.approx(expected[0] / 1e-3, 1e-6)
+    curvature = jax.jit(jax.grad(jax.grad(lambda z: ours(START, 1e-3 * jnp.exp(z)))))(0.0)
+    around = [reference(np.array([z, 0, 0])) for z in (-1e-3, 0, 1e-3)]
+    assert curvature == pytest.approx(np.diff(around, 2)[0] / 1e-6, 1e-4)
     of_grid = jax.grad(lambda p: ours(p, np.array([1e-3, 1e-2]))[0])(START[:3])
     np.testing.assert_allclose(of_grid[1:], expected[1:], 1e-6)
 
@@ -191,6 +194,16 @@ def test_a_failed_solve_poisons_its_derivative():
     assert np.isfinite(gradient(1e-3, 0.3)).all()
     for lam in 1e-30, -1.0:
         assert np.isnan(gradient(lam, 0.3)).all()
+
+
+def test_a_second_derivative_through_a_scan_is_right_or_nan():
+    def loss(width, y=Y):
+        return jc.fit(k.Gaussian(width), X, y, 1e-3).coef.sum()
+
+    looped = jax.jit(
+        jax.hessian(lambda width: jax.lax.map(lambda y: loss(width, y), np.stack([Y, Y])).mean())
+    )(0.3)
+    assert np.isnan(looped) or looped == pytest.approx(float(jax.jit(jax.hessian(loss))(0.3)))
 
 
 def test_a_discrete_choice_has_no_derivative():

@@ -131,6 +131,36 @@ def test_shapes_of_lam_and_y(solver):
     assert_close(model([-0.1, 0.5]), smooth([-0.1, 0.5], X) @ expected, 1e-7)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "dim"),
+    [
+        (k.Shifted(SMOOTH, 0.1), 1),
+        (k.TruncatedL1(7.0), 10),
+        (k.Tanh(0.3, -1) + k.Shifted(k.Laplace(3), 1e-9), 10),
+    ],
+    ids=["low rank", "symmetric", "nearly symmetric"],
+)
+def test_large_matrices_in_each_form(kernel, dim):
+    """The first 1500 of 2048 rows, against the normal equations, which are safe at this lam."""
+    (x, y), lam = data(2048, dim), 1e-5
+    matrix = np.asarray(jc.gram(kernel, x[:1500]))
+    normal = matrix.T @ matrix + lam * 1500**2 * np.eye(1500)
+    expected = np.linalg.solve(normal, matrix.T @ y[:1500])
+    coef, slope = jax.jvp(
+        lambda lam: jc.fit(kernel, x, y, lam, size=1500).coef[:1500], (lam,), (1.0,)
+    )
+    assert_close(coef, expected, 1e-8)
+    assert_close(slope, -(1500**2) * np.linalg.solve(normal, expected), 1e-7)
+
+
+def test_low_rank_is_not_assumed_past_one_odd_entry():
+    x, y = data(2048)
+    matrix = smooth(x, x)
+    matrix[700, 1300] += 1
+    expected = np.linalg.solve(matrix.T @ matrix + 1e-6 * 2048**2 * np.eye(2048), matrix.T @ y)
+    assert_close(jc.fit(k.Precomputed(matrix), np.arange(2048), y, 1e-6).coef, expected, 1e-7)
+
+
 def test_many_outputs():
     x, y = data(200)[0], np.random.default_rng(0).standard_normal((200, 11))
     assert_close(jc.fit(SMOOTH, x, y, LAMS).coef, svd_coef(smooth(x, x), y, LAMS), 1e-7)

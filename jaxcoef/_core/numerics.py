@@ -6,9 +6,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-# Beyond this length a library reduction beats a written-out sum.
-SHORT = 16
-
 
 def matmul(a: Any, b: Any) -> Array:
     """A product that a GPU may not round to TF32."""
@@ -48,13 +45,6 @@ def norm(value: Array, axis: int = -1) -> Array:
     """The Euclidean norm, without underflow or a NaN derivative at 0."""
     scale = nonzero(lax.stop_gradient(jnp.abs(value).max(axis, keepdims=True)))
     return scale.squeeze(axis) * safe_sqrt(jnp.square(value * (1 / scale)).sum(axis))
-
-
-def short_sum(vector: Array) -> Array:
-    """Sum a point's coordinates. Written out, XLA fuses the sum into the Gram matrix's loop."""
-    if not 0 < len(vector) <= SHORT:
-        return vector.sum()
-    return sum((vector[i] for i in range(1, len(vector))), vector[0])
 
 
 def sin_pi(z: Array) -> Array:

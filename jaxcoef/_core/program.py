@@ -5,13 +5,11 @@ global that the function reads. A `Program` holds the operations alone and takes
 arguments, so equal code compiles once and never sees a stale value.
 """
 
-import functools
 import hashlib
 import itertools
-import operator
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +17,6 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, primitives
 from jax.extend.linear_util import WrappedFun
-
-from .numerics import SHORT, short_sum
-from .transforms import once
 
 
 class Program:
@@ -51,8 +46,7 @@ class Program:
             if argument.shape != aval.shape:
                 raise ValueError(f"expected a point of shape {aval.shape}, got {argument.shape}")
             typed.append(argument if argument.dtype == aval.dtype else argument.astype(aval.dtype))
-        values = [_Value(argument, 1 << number) for number, argument in enumerate(typed)]
-        return _run(self._jaxpr, constants, values, 2 ** len(values) - 1, iter(literals))[0].array
+        return jnp.asarray(evaluate(self._jaxpr, constants, typed, literals=iter(literals))[0])
 
 
 def trace(function: Callable[..., Array], *arguments: Any) -> tuple[Program, tuple]:
@@ -120,53 +114,34 @@ def _fingerprint(value: Any) -> Hashable:
     return value.debug_info.func_src_info if isinstance(value, WrappedFun) else value
 
 
-class _Value(NamedTuple):
-    array: Any
-    # One bit for each of the program's arguments that it depends on.
-    sources: int = 0
+def bind(equation: Any, inputs: list) -> list:
+    primitive = equation.primitive
+    outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return outputs if primitive.multiple_results else [outputs]
 
 
-def _run(
+def evaluate(
     jaxpr: Jaxpr,
     constants: Sequence,
-    arguments: Sequence[_Value],
-    everything: int,
+    arguments: Sequence,
+    apply: Callable[[Any, list], list] = bind,
     literals: Iterator | None = None,
-) -> list[_Value]:
-    given = [*map(_Value, constants), *arguments]
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+) -> list:
+    """Run each operation with `apply`, looking inside nested `jit`s."""
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
-    def read(atom: Any) -> _Value:
-        return _Value(atom.val) if isinstance(atom, Literal) else values[atom]
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
 
     for equation in jaxpr.eqns:
         inputs = [
-            _Value(next(literals)) if literals and _is_lifted(equation, position) else read(atom)
+            next(literals) if literals and _is_lifted(equation, position) else read(atom)
             for position, atom in enumerate(equation.invars)
         ]
         if equation.primitive is primitives.jit_p:
             inner = equation.params["jaxpr"]
-            outputs = _run(inner.jaxpr, inner.consts, inputs, everything)
+            outputs = evaluate(inner.jaxpr, inner.consts, inputs, apply)
         else:
-            sources = functools.reduce(operator.or_, (value.sources for value in inputs), 0)
-            arrays = _apply(equation, [value.array for value in inputs], sources == everything)
-            outputs = [_Value(array, sources) for array in arrays]
+            outputs = apply(equation, inputs)
         values.update(zip(equation.outvars, outputs, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
-
-
-def _apply(equation: Any, inputs: list, of_all_arguments: bool) -> list[Array]:
-    """Run one operation, in the form that gives a Gram matrix its fastest loop."""
-    primitive = equation.primitive
-    if primitive in (primitives.sin_p, primitives.cos_p) and not of_all_arguments:
-        output = equation.outvars[0].aval
-        return [
-            once(lambda: primitive.bind(*inputs, **equation.params), output.shape, output.dtype)
-        ]
-    if primitive in (primitives.reduce_sum_p, primitives.dot_general_p):
-        output = equation.outvars[0].aval
-        if output.shape == () and all(v.ndim == 1 and len(v) <= SHORT for v in inputs):
-            terms = inputs[0] if len(inputs) == 1 else jnp.multiply(*inputs)
-            return [short_sum(jnp.asarray(terms, output.dtype))]
-    outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-    return outputs if primitive.multiple_results else [outputs]

@@ -39,7 +39,7 @@ def one_at_a_time_on_cpu(factorize: Callable[[Array], Any], matrix: Array) -> An
 
     @looped.def_vmap
     def _(size: int, batched: list[bool], matrix: Array) -> tuple[Any, Any]:
-        factors = lax.map(looped, matrix) if batched[0] else looped(matrix)
+        factors = lax.map(looped, matrix) if batched[0] else factorize(matrix)
         return factors, jax.tree.map(lambda _: batched[0], factors)
 
     return lax.platform_dependent(matrix, cpu=looped, default=factorize)
@@ -80,6 +80,19 @@ def sparse_jvp(function: Callable[..., Any], primals: tuple, tangents: tuple) ->
         (varied,),
         (eqx.filter(tangents, moving),),
     )
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def shielded(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function that has a `scan`, from a derivative rule.
+
+    Before jax 0.12, reverse mode strips the custom rules from any `scan` that it passes over. A
+    second derivative gets them back here, by tracing the function again.
+    """
+    return function(*arguments)
+
+
+shielded.defjvp(sparse_jvp, symbolic_zeros=True)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

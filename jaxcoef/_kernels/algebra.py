@@ -126,6 +126,13 @@ class Product(Kernel):
         return phi, psi
 
 
+class Adjoint(Kernel):
+    kernel: Kernel
+
+    def __call__(self, x: Point, u: Point) -> Scalar:
+        return self.kernel(u, x)
+
+
 def as_kernel(kernel: KernelLike) -> Kernel:
     if isinstance(kernel, type):
         raise TypeError(

@@ -13,7 +13,7 @@ from jax import lax
 
 from .._core.checks import POSITIVE, Number, count, default_dtype, parameter
 from .._core.function import Function, Signature, wrap
-from .._core.numerics import short_sum, sin_pi
+from .._core.numerics import sin_pi
 from .algebra import Factored, Features, Kernel, Point, Scalar
 from .radial import per_dimension
 
@@ -54,7 +54,7 @@ class Polynomial(Kernel):
         self.offset = parameter("offset", offset)
 
     def __call__(self, x: Point, u: Point) -> Scalar:
-        inner = short_sum(per_dimension("scale", self.scale, x) * x * u)
+        inner = jnp.sum(per_dimension("scale", self.scale, x) * x * u)
         return (inner + self.offset) ** self.degree
 
     def rank(self, dim: int) -> int:

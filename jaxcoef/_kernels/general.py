@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from .._core.checks import Number, parameter
 from .._core.function import Function, Signature, wrap
-from .._core.numerics import poison, short_sum
+from .._core.numerics import poison
 from .algebra import Kernel, KernelLike, Point, Scalar, as_kernel
 from .radial import per_dimension
 
@@ -22,7 +22,7 @@ class Tanh(Kernel):
         self.offset = parameter("offset", offset)
 
     def __call__(self, x: Point, u: Point) -> Scalar:
-        return jnp.tanh(short_sum(per_dimension("scale", self.scale, x) * x * u) + self.offset)
+        return jnp.tanh(jnp.sum(per_dimension("scale", self.scale, x) * x * u) + self.offset)
 
 
 class Shifted(Kernel):
@@ -49,7 +49,7 @@ class VariableWidth(Kernel):
 
     def __call__(self, x: Point, u: Point) -> Scalar:
         width = per_dimension("width", jnp.asarray(self.width(u)), x)
-        return jnp.exp(-0.5 * short_sum(((x - u) * poison(1 / width, width > 0)) ** 2))
+        return jnp.exp(-0.5 * jnp.sum(((x - u) * poison(1 / width, width > 0)) ** 2))
 
 
 class Precomputed(Kernel):

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from .._core import checks
@@ -14,8 +13,7 @@ from .._core.hardware import require_memory, tile_rows
 from .._core.numerics import matmul
 from .._core.transforms import map_rows
 from .algebra import Kernel, KernelLike, as_kernel
-
-Points = Float[Array, "n d"]
+from .pairwise import Points, by_coordinate, gram_tile
 
 # The most entries in any intermediate of a matrix that is built whole. XLA nearly always fuses
 # them away, and one fused loop is a third faster than filling the matrix tile by tile.
@@ -46,15 +44,6 @@ def gram(kernel: KernelLike, x: Any, u: Any = None) -> Float[Array, "n m"]:
     return gram_matrix(kernel, checks.cast(x, dtype), checks.cast(u, dtype))
 
 
-def by_coordinate(u: Points) -> Float[Array, "d m"]:
-    """Centres transposed in memory, so that the innermost loop reads them in order."""
-    return lax.optimization_barrier(u.T.ravel()).reshape(u.shape[::-1])
-
-
-def gram_tile(kernel: KernelLike, x: Points, centres: Float[Array, "d m"]) -> Float[Array, "n m"]:
-    return jax.vmap(lambda point: jax.vmap(lambda u: kernel(point, u), 1)(centres))(x)
-
-
 @jax.jit
 def gram_matrix(kernel: Kernel, x: Points, u: Points) -> Float[Array, "n m"]:
     centres = by_coordinate(u)
@@ -67,7 +56,7 @@ def gram_matrix(kernel: Kernel, x: Points, u: Points) -> Float[Array, "n m"]:
 
 
 def gram_product(
-    kernel: KernelLike, x: Points, u: Points, coefficients: Float[Array, "m *k"]
+    kernel: Kernel, x: Points, u: Points, coefficients: Float[Array, "m *k"]
 ) -> Float[Array, "n *k"]:
     """`gram(kernel, x, u) @ coefficients`, without ever holding the matrix."""
     centres = by_coordinate(u)

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax.numpy as jnp
 
 from .._core.checks import POSITIVE, Domain, Number, parameter
-from .._core.numerics import nonzero, safe_sqrt, short_sum, sin_pi
+from .._core.numerics import nonzero, safe_sqrt, sin_pi
 from .algebra import Kernel, Point, Scalar
 
 
@@ -25,18 +25,20 @@ def _width(value: Number) -> Number:
     return parameter("width", value, POSITIVE, max_ndim=1)
 
 
-def _scaled(x: Point, u: Point, width: Number) -> Point:
-    # Subtracting first keeps the digits of points far from the origin.
-    return (x - u) * (1 / per_dimension("width", width, x))
+def _scaled_sum(terms: Point, width: Number, power: int) -> Scalar:
+    """`sum(terms / width**power)`. With one width, kernels in a sum share their distances."""
+    scale = 1 / per_dimension("width", width, terms) ** power
+    return terms.sum() * scale if jnp.ndim(scale) == 0 else (terms * scale).sum()
 
 
 def _squared_distance(x: Point, u: Point, width: Number) -> Scalar:
-    return short_sum(_scaled(x, u, width) ** 2)
+    # Subtracting first keeps the digits of points far from the origin.
+    return _scaled_sum((x - u) ** 2, width, 2)
 
 
 def _distance(x: Point, u: Point, width: Number) -> Scalar:
     if len(x) == 1:
-        return jnp.abs(_scaled(x, u, width)[0])
+        return _scaled_sum(jnp.abs(x - u), width, 1)
     return safe_sqrt(_squared_distance(x, u, width))
 
 
@@ -72,7 +74,7 @@ class TruncatedL1(_Radial):
     """`max(0, 1 - sum(|x - u| / width))`. Indefinite from two dimensions on."""
 
     def __call__(self, x: Point, u: Point) -> Scalar:
-        return jnp.maximum(0, 1 - short_sum(jnp.abs(_scaled(x, u, self.width))))
+        return jnp.maximum(0, 1 - _scaled_sum(jnp.abs(x - u), self.width, 1))
 
 
 class Multiquadric(_Radial):
@@ -129,4 +131,4 @@ class Periodic(Kernel):
 
     def __call__(self, x: Point, u: Point) -> Scalar:
         chord = sin_pi((x - u) / per_dimension("period", self.period, x))
-        return jnp.exp(-2 * _squared_distance(chord, jnp.zeros_like(chord), self.width))
+        return jnp.exp(-2 * _scaled_sum(chord**2, self.width, 2))

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from .._core import checks
 from .._core.status import raise_if_failed
-from .._core.transforms import is_perturbed, perturbed_leaves, sparse_jvp
+from .._core.transforms import is_perturbed, perturbed_leaves, shielded, sparse_jvp
 from .._fitting.fit import refining
 from .._fitting.model import Model, in_own_precision, predict
 from .._sampling.laws import support
@@ -165,25 +165,39 @@ _mean_error = jax.custom_jvp(_plain_mean, nondiff_argnums=(0,))
 @partial(_mean_error.defjvp, symbolic_zeros=True)
 def _mean_error_jvp(plan: _Plan, primals: tuple, tangents: tuple) -> tuple[_Mean, _Mean]:
     """Sum derivatives along with values, so that reverse mode neither stores nor redoes a fit."""
-    experiment, lam, key, size = primals
     if not is_perturbed(tangents[0]):
-        # Each error depends on its own lam alone, so one forward pass gives every slope.
-        mean, slope = jax.jvp(
-            lambda lam: _plain_mean(plan, experiment, lam, key, size), (lam,), (jnp.ones_like(lam),)
-        )
-        return mean, slope._replace(value=slope.value * tangents[1])
-    if lam.size > 1:
-        return sparse_jvp(partial(_plain_mean, plan), primals, tangents)
-
+        mean, slope = shielded(partial(_with_slope, plan), *primals)
+        return mean, _tangent(slope * tangents[1])
+    if primals[1].size > 1:
+        tangent = sparse_jvp(partial(_plain_mean, plan), primals, tangents)[1]
+        return _mean_error(plan, *primals), tangent
     moving = perturbed_leaves(tangents[:2])
-    varied, fixed = eqx.partition(primals[:2], moving)
+    (value, gradient), status = shielded(partial(_with_gradient, plan, moving), *primals)
+    products = jax.tree.map(lambda g, t: (g * t).sum(), gradient, eqx.filter(tangents[:2], moving))
+    change = jnp.stack(jax.tree.leaves(products)).sum(keepdims=True).astype(value.dtype)
+    return _Mean(value, status), _tangent(change)
 
-    def with_gradient(batch: Array) -> tuple[Any, Array]:
+
+def _tangent(change: Array) -> _Mean:
+    return _Mean(change, np.zeros(change.shape, jax.dtypes.float0))  # type: ignore[arg-type]
+
+
+def _with_slope(plan: _Plan, experiment: Experiment, lam: Array, key: Array, size: Array) -> tuple:
+    """Each error depends on its own `lam` alone, so one forward pass gives every slope."""
+    mean, tangent = jax.jvp(
+        lambda lam: _plain_mean(plan, experiment, lam, key, size), (lam,), (jnp.ones_like(lam),)
+    )
+    return mean, tangent.value
+
+
+def _with_gradient(
+    plan: _Plan, moving: Any, experiment: Experiment, lam: Array, key: Array, size: Array
+) -> _Mean:
+    varied, fixed = eqx.partition((experiment, lam), moving)
+
+    def term(batch: Array) -> tuple[Any, Array]:
         share = _share(plan, key, size, batch)
         value, pull, status = jax.vjp(lambda v: share(*eqx.combine(v, fixed)), varied, has_aux=True)
         return (value, pull(jnp.ones_like(value))[0]), status
 
-    (value, gradient), status = _total(plan, with_gradient)
-    products = jax.tree.map(lambda g, t: (g * t).sum(), gradient, eqx.filter(tangents[:2], moving))
-    tangent = jnp.stack(jax.tree.leaves(products)).sum(keepdims=True).astype(value.dtype)
-    return _Mean(value, status), _Mean(tangent, np.zeros(status.shape, jax.dtypes.float0))
+    return _total(plan, term)

@@ -95,7 +95,11 @@ class Experiment(eqx.Module):
     def by_sample(self, key: Array, sizes: Sizes, capacity: int, use: Callable, inputs: Any) -> Any:
         """`use(data, input)` at each size, with the whole sample in memory."""
         x, y = draw(key, self.problem, jnp.arange(capacity), self.dtype)
-        return lax.map(lambda row: use(Data(x, y[:, None], None, row[0]), row[1]), (sizes, inputs))
+
+        def at_size(_: None, row: tuple) -> tuple[None, Any]:
+            return None, use(Data(x, y[:, None], None, row[0]), row[1])
+
+        return _over_sizes(at_size, None, (sizes, inputs))
 
     def by_moments(
         self, key: Array, sizes: Sizes, capacity: int, sums: Callable, use: Callable, inputs: Any
@@ -118,11 +122,19 @@ class Experiment(eqx.Module):
             return totals, use(totals, *row[1:])
 
         empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(segment, sizes[0], sizes[0]))
-        return lax.scan(extend, empty, (jnp.append(0, sizes[:-1]), sizes, inputs))[1]
+        return _over_sizes(extend, empty, (jnp.append(0, sizes[:-1]), sizes, inputs))
 
     @property
     def dtype(self) -> np.dtype:
         return self.rules[0].points.dtype
+
+
+def _over_sizes(step: Callable, start: Any, rows: tuple) -> Any:
+    # One size needs no `scan`, which before jax 0.12 would lose the solver's second derivatives.
+    if len(rows[0]) > 1:
+        return lax.scan(step, start, rows)[1]
+    output = step(start, jax.tree.map(lambda leaf: leaf[0], rows))[1]
+    return jax.tree.map(lambda leaf: leaf[None], output)
 
 
 @partial(jax.jit, static_argnums=(1, 2))

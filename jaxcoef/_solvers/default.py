@@ -56,5 +56,5 @@ def admit(solver: Solver, job: Job, why_not_low_rank: str = "") -> None:
 
 
 def smallest(lam: Any) -> float:
-    """The smallest `lam` to plan for. A traced one is checked by the solve itself."""
-    return 1e-6 if is_traced(lam) else float(np.min(np.asarray(lam)))
+    """The smallest `lam` to plan for; NaN if it is traced, and so left to the solve to check."""
+    return np.nan if is_traced(lam) else float(np.min(np.asarray(lam)))

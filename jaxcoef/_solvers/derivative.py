@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._core.transforms import is_perturbed, sparse_jvp
+from .._core.transforms import is_perturbed, map_lanes, sparse_jvp
 
 Lams = Float[Array, " lams"]
 Path = Float[Array, "lams outputs n"]
@@ -27,15 +27,11 @@ Powers = tuple[Float[Array, "count lams outputs n"], Int[Array, " lams"]]
 
 
 class System(eqx.Module):
-    """`(N + lam) t = b`. Only `rhs` and `apply` are ever differentiated."""
+    """`(N + lam) t = b`. Only `residual` is ever differentiated."""
 
     @abc.abstractmethod
-    def rhs(self) -> Float[Array, "outputs n"]:
-        """`b`."""
-
-    @abc.abstractmethod
-    def apply(self, t: Float[Array, " n"]) -> Float[Array, " n"]:
-        """`N t`."""
+    def residual(self, t: Float[Array, " n"], output: Array | None) -> Float[Array, " n"]:
+        """`b - N t` for this output's `b`, or `-N t` for None."""
 
     @abc.abstractmethod
     def powers(self, lam: Lams, count: int) -> Powers:
@@ -56,7 +52,16 @@ def solve(system: System, lam: Lams) -> tuple[Path, Int[Array, " lams"]]:
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _powers(system: System, lam: Lams, count: int) -> Powers:
-    return system.powers(lam, count)
+    # Before jax 0.12, a second derivative through a `scan` loses custom rules and sees this body.
+    # It then meets the infinite slope of a square root at 0, and gives NaN, not a wrong number.
+    powers, status = lax.stop_gradient(system).powers(lax.stop_gradient(lam), count)
+    entries = [
+        leaf.ravel()[0]
+        for leaf in jax.tree.leaves((system, lam))
+        if eqx.is_inexact_array(leaf) and leaf.size
+    ]
+    total = jnp.nan_to_num(sum(entries)).astype(lam.dtype)
+    return powers + 0 * jnp.sqrt(jnp.abs(total - lax.stop_gradient(total))), status
 
 
 @partial(_powers.defjvp, symbolic_zeros=True)
@@ -75,17 +80,19 @@ def _powers_jvp(count: int, primals: tuple, tangents: tuple) -> tuple[Powers, tu
 
 
 def _tangent_at_fixed_lam(system: System, dsystem: System, lam: Lams, powers: Array) -> Array:
-    def apply(system: System, t: Array) -> Array:
-        return jnp.vectorize(system.apply, signature="(n)->(n)")(t)
+    def residuals(system: System, t: Path, with_rhs: bool = False) -> Path:
+        def one(t: Array, output: Array) -> Array:
+            return system.residual(t, output if with_rhs else None)
 
-    _, (tangent, dn_powers) = sparse_jvp(
-        lambda system: (system.rhs()[None], apply(system, powers)), (system,), (dsystem,)
-    )
-    tangents = []
-    for dn_power in dn_powers:
+        outputs = jnp.tile(jnp.arange(t.shape[1]), len(t))
+        return map_lanes(one, t.reshape(len(outputs), -1), outputs).reshape(t.shape)
+
+    tangents: list[Array] = []
+    for power in powers:
+        source = partial(residuals, t=power, with_rhs=not tangents)
         tangent = lax.custom_linear_solve(
-            lambda t: apply(system, t) + lam[:, None, None] * t,
-            tangent - dn_power,
+            lambda t: lam[:, None, None] * t - residuals(system, t),
+            sum(tangents[-1:], sparse_jvp(source, (system,), (dsystem,))[1]),
             solve=lambda _, values: system.inverse(values, lam),
             transpose_solve=lambda _, values: system.inverse_transposed(values, lam),
         )

@@ -110,6 +110,8 @@ def expand_smooth(
     if dim > MAX_DIM:
         raise NotExpandableError(f"it expands kernels in up to {MAX_DIM} dimensions, not {dim}")
     spectra, largest = _spectra(kernel, box, dtype)
+    if math.isnan(lam):
+        lam = max(1e-6, 2 * FLOOR[bits]) * largest**2
     if lam < FLOOR[bits] * largest**2:
         raise NotExpandableError(
             f"in {dtype} it needs lam >= {FLOOR[bits] * largest**2:.2g} for this kernel, got {lam:.2g}"

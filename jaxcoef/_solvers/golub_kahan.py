@@ -62,7 +62,7 @@ def golub_kahan(
         threshold: the relative residual at which each `lam` stops.
         count: the highest power.
         max_steps: the most steps.
-        stride: the steps between tests for convergence, at each of which a GPU waits for its host.
+        stride: the steps between tests for convergence.
     """
     length = jnp.linalg.norm(g)
     diagonal = 0 * length if u is None else length
@@ -97,7 +97,11 @@ def golub_kahan(
             return finish()
         return lax.cond(any_in_batch(is_open(state)), lambda: run(state, *later), finish)
 
-    return run(state, _USUAL_STEPS, max_steps) if max_steps > 2 * _USUAL_STEPS else run(state, max_steps)
+    return (
+        run(state, _USUAL_STEPS, max_steps)
+        if max_steps > 2 * _USUAL_STEPS
+        else run(state, max_steps)
+    )
 
 
 def _grow(state: _State, capacity: int) -> _State:

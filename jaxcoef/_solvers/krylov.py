@@ -16,13 +16,12 @@ from .._core.numerics import nonzero, poison
 from .._core.status import Status, first_failure, flag
 from .._core.transforms import any_in_batch, map_lanes, map_rows
 from .._kernels.algebra import Kernel
-from .._kernels.gram import gram_matrix
 from .base import Data, Job, Solution, Solver
 from .derivative import Lams, Path, Powers
 from .golub_kahan import golub_kahan
 from .lanczos import lanczos
 from .operator import Gram, Ridge, Stored, Tiled, Vector, probes, ridge_terms, solve_ridge
-from .skeleton import skeleton
+from .skeleton import Skeleton, skeleton
 
 # The bound on the relative error of predictions, by bytes per number.
 _TOLERANCE = {8: 1e-8, 4: 1e-4}
@@ -60,8 +59,13 @@ class Krylov(Solver):
 
     def solve(self, kernel: Kernel, data: Data, lam: Lams) -> Solution:
         size, dtype = len(data.x), data.x.dtype
+        store, fixed = self._stores(size, dtype), lax.stop_gradient(Tiled(kernel, data.x))
+        if size >= _RANK_PAYS:
+            form, error = skeleton(fixed, 64 if size <= 8192 else 192, _stride())
+        else:
+            form, error = fixed.stored() if store else fixed, None
         terms = ridge_terms(kernel, data, store=False)
-        return solve_ridge(_KrylovRidge(*terms, self._stores(size, dtype), self.max_steps or size), lam)
+        return solve_ridge(_KrylovRidge(*terms, form, error, store, self.max_steps or size), lam)
 
     def memory(self, job: Job) -> float:
         lanes = min(job.outputs, _LANES)
@@ -70,7 +74,9 @@ class Krylov(Solver):
         return (matrix + basis) * float(job.size) * job.dtype.itemsize
 
     def seconds(self, job: Job) -> float:
-        steps = min(job.size, 5 + 2 * job.smallest_lam**-0.25) * -(-job.outputs // _LANES)
+        steps = min(job.size, 5 + 2 * np.nan_to_num(job.smallest_lam, nan=1e-4) ** -0.25) * -(
+            -job.outputs // _LANES
+        )
         evaluations = 1 if self._stores(job.size, job.dtype) else steps
         nanoseconds = evaluations * (0.6 + 0.03 * job.dim) + 0.2 * steps
         return job.size**2 * nanoseconds * (1e-9 if hardware.on_cpu() else 1e-11)
@@ -90,8 +96,11 @@ def _capacity(max_steps: int, size: int, lanes: int, dtype: np.dtype) -> int:
 
 
 class _KrylovRidge(Ridge):
-    """The derivative rule sees the matrix in tiles. A solve puts it in its fastest form."""
+    """The derivative rule sees the matrix in tiles. Solves share a faster form of it."""
 
+    form: Gram
+    # The relative error of a skeleton, which may turn out too large to use.
+    error: Array | None
     store: bool = eqx.field(static=True)
     max_steps: int = eqx.field(static=True)
 
@@ -102,23 +111,23 @@ class _KrylovRidge(Ridge):
         return self._in_fastest_form(lambda system: system._inverse(values, lam), lam)
 
     def _in_fastest_form(self, use: Callable[["_KrylovRidge"], Any], lam: Lams) -> Any:
-        tiled, size = self.gram, len(self.columns)
+        def use_with(gram: Gram, max_steps: int = self.max_steps) -> Any:
+            return use(
+                dataclasses.replace(self, gram=gram, max_steps=min(max_steps, self.max_steps))
+            )
+
+        form, tiled = self.form, self.gram
+        if not isinstance(form, Skeleton):
+            return use_with(form)
         assert isinstance(tiled, Tiled)
-
-        def use_with(gram: Gram, max_steps: int = size) -> Any:
-            return use(dataclasses.replace(self, gram=gram, max_steps=min(max_steps, self.max_steps)))
-
-        def whole() -> Any:
-            return use_with(Stored(gram_matrix(tiled.kernel, tiled.x, tiled.x)) if self.store else tiled)
-
-        if size < _RANK_PAYS:
-            return whole()
-        rank = 64 if size <= 8192 else 192
-        factors, error = skeleton(tiled, rank)
         # The error must be at rounding level for the matrix, and harmless for this lam.
-        mu = lam / nonzero(factors.squares(self.weights, self.columns**2))
-        allowed = jnp.minimum(64 * jnp.finfo(lam.dtype).eps, 10 * _TOLERANCE[lam.dtype.itemsize] * jnp.sqrt(mu))
-        return lax.cond(any_in_batch(~(error <= allowed)), whole, lambda: use_with(factors, rank + 8))
+        mu = lam / nonzero(form.squares(self.weights, self.columns**2))
+        harmless = 10 * _TOLERANCE[lam.dtype.itemsize] * jnp.sqrt(mu)
+        return lax.cond(
+            any_in_batch(~(self.error <= jnp.minimum(64 * jnp.finfo(lam.dtype).eps, harmless))),
+            lambda: use_with(tiled.stored() if self.store else tiled),
+            lambda: use_with(form, len(form.left) + 8),
+        )
 
     def _powers(self, lam: Lams, count: int) -> Powers:
         norm = nonzero(self.norm())
@@ -131,19 +140,31 @@ class _KrylovRidge(Ridge):
             return self._golub_kahan(norm, g, u, mu, threshold, count, len(directions))
 
         def symmetric(u: Vector) -> tuple[Array, Array]:
-            return lanczos(lambda v: self.times(v) / norm, u, mu, threshold, count, _LANCZOS_STEPS, self._stride)
+            return lanczos(
+                lambda v: self.times(v) / norm,
+                u,
+                mu,
+                threshold,
+                count,
+                _LANCZOS_STEPS,
+                self._stride,
+            )
 
         def column(u: Vector) -> tuple[Array, Array]:
             if not isinstance(self.gram, Stored) or min(len(u), self.max_steps) < _SYMMETRY_PAYS:
                 return general(u)
             unsolved = jnp.zeros((count, len(mu), len(u)), u.dtype), jnp.zeros(len(mu), bool)
             powers, converged = lax.cond(is_skew, lambda: unsolved, lambda: symmetric(u))
-            return lax.cond(any_in_batch(~converged), lambda: general(u), lambda: (powers, converged))
+            return lax.cond(
+                any_in_batch(~converged), lambda: general(u), lambda: (powers, converged)
+            )
 
         is_skew = self._is_skew(norm)
         powers, converged = _in_lanes(column, directions)
         order = jnp.arange(count, dtype=lam.dtype).reshape(-1, 1, 1, 1)
-        powers = jnp.moveaxis(powers, 0, 2) * (lengths / norm)[None, None, :, None] / norm ** (2 * order)
+        powers = (
+            jnp.moveaxis(powers, 0, 2) * (lengths / norm)[None, None, :, None] / norm ** (2 * order)
+        )
         return powers, first_failure(status, flag(~converged.all(0), Status.OUT_OF_STEPS))
 
     def _is_skew(self, norm: Array) -> Array:
@@ -166,7 +187,14 @@ class _KrylovRidge(Ridge):
         return _in_lanes(column, rows, lams).reshape(values.shape)
 
     def _golub_kahan(
-        self, norm: Array, g: Vector, u: Vector | None, mu: Lams, threshold: Lams, count: int, runs: int
+        self,
+        norm: Array,
+        g: Vector,
+        u: Vector | None,
+        mu: Lams,
+        threshold: Lams,
+        count: int,
+        runs: int,
     ) -> tuple[Array, Array]:
         def there_and_back(v: Vector, offset: Vector) -> tuple[Vector, Vector]:
             p, back = self.there_and_back(v / norm, offset)
@@ -177,7 +205,13 @@ class _KrylovRidge(Ridge):
 
     @property
     def _stride(self) -> int:
-        return 1 if hardware.on_cpu() or isinstance(self.gram, Tiled) else 4
+        # A pass in tiles takes far longer than the wait.
+        return 1 if isinstance(self.gram, Tiled) else _stride()
+
+
+def _stride() -> int:
+    """The steps between tests for convergence, at each of which a GPU waits for its host."""
+    return 1 if hardware.on_cpu() else 4
 
 
 def _stopping_rule(mu: Lams, status: Array) -> tuple[Lams, Lams]:

@@ -64,7 +64,10 @@ def lanczos(
             reach=jnp.where(s.steps == 0, jnp.hypot(diagonal, link), s.reach),
         )
 
-    basis, factors = jnp.zeros_like(u, shape=(capacity, len(u))), jnp.zeros_like(one, shape=(capacity, 3, len(lam)))
+    basis, factors = (
+        jnp.zeros_like(u, shape=(capacity, len(u))),
+        jnp.zeros_like(one, shape=(capacity, 3, len(lam))),
+    )
     end = lax.while_loop(
         lambda s: (s.steps < capacity) & any_in_batch(is_open(s)),
         lambda s: lax.fori_loop(0, stride, step, s),

@@ -4,7 +4,6 @@ With the means `G = phi phi'`, `H = psi psi'` and `b = phi y`, solve `(G H + lam
 coefficient of centre `u` is then `psi(u) @ t / T`, and the fitted function is `phi(x) @ H t`.
 """
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -23,11 +22,10 @@ class Moments(System):
     right: Float[Array, "rank rank"]
     cross: Float[Array, "outputs rank"]
 
-    def rhs(self) -> Float[Array, "outputs rank"]:
-        return self.cross
-
-    def apply(self, t: Float[Array, " rank"]) -> Float[Array, " rank"]:
-        return matmul(self.left, matmul(self.right, t))
+    def residual(self, t: Float[Array, " rank"], output: Array | None) -> Float[Array, " rank"]:
+        return (0 if output is None else self.cross[output]) - matmul(
+            self.left, matmul(self.right, t)
+        )
 
     def powers(self, lam: Lams, count: int) -> Powers:
         eigenvalues, root, inverse_root, null = self.diagonalize()
@@ -48,14 +46,15 @@ class Moments(System):
         return jnp.stack(path[1:]), status
 
     def inverse(self, values: Path, lam: Lams) -> Path:
-        # Woodbury's identity.
-        eigenvalues, root, *_ = self.diagonalize()
-        lam = lam[:, None, None]
-        filtered = matmul(matmul(values, root) / (eigenvalues[None, None] + lam), root.T)
-        return (values - matmul(filtered, self.left)) / lam
+        return (values - matmul(self._woodbury(values, lam), self.left)) / lam[:, None, None]
 
     def inverse_transposed(self, values: Path, lam: Lams) -> Path:
-        return jax.vjp(lambda values: self.inverse(values, lam), values)[1](values)[0]
+        return (values - self._woodbury(matmul(values, self.left), lam)) / lam[:, None, None]
+
+    def _woodbury(self, values: Path, lam: Lams) -> Path:
+        """`H (G H + lam)^-1`, which is symmetric, applied to each row."""
+        eigenvalues, root, *_ = self.diagonalize()
+        return matmul(matmul(values, root) / (eigenvalues[None, None] + lam[:, None, None]), root.T)
 
     def diagonalize(self) -> tuple[Array, Array, Array, Array]:
         """`s` and `R` with `R R' = H` and `R' G R = diag(s)`; the pseudo-inverse of `R'`; and the

@@ -15,7 +15,7 @@ from .._core.hardware import tile_rows
 from .._core.numerics import matmul, nonzero
 from .._core.status import Status, first_failure, flag
 from .._core.transforms import scan_tiles, split_rows
-from .._kernels.algebra import Kernel
+from .._kernels.algebra import Adjoint, Kernel, Product
 from .._kernels.gram import by_coordinate, gram_matrix, gram_product, gram_tile
 from .base import Data, Solution
 from .derivative import Lams, System, solve
@@ -63,14 +63,17 @@ class Tiled(Gram):
     kernel: Kernel
     x: Float[Array, "T d"]
 
+    def stored(self) -> Stored:
+        return Stored(gram_matrix(self.kernel, self.x, self.x))
+
     def times(self, v: Vector) -> Vector:
         return gram_product(self.kernel, self.x, self.x, v)
 
     def transposed_times(self, p: Vector) -> Vector:
-        return gram_product(lambda u, x: self.kernel(x, u), self.x, self.x, p)
+        return gram_product(Adjoint(self.kernel), self.x, self.x, p)
 
     def squares(self, rows: Vector, columns: Vector) -> Float[Array, ""]:
-        by_row = gram_product(lambda x, u: self.kernel(x, u) ** 2, self.x, self.x, columns)
+        by_row = gram_product(Product(self.kernel, self.kernel), self.x, self.x, columns)
         return matmul(rows, by_row)
 
     def there_and_back(self, v: Vector, rows: Vector, offset: Vector) -> tuple[Vector, Vector]:
@@ -103,11 +106,9 @@ class Ridge(System):
     columns: Vector
     y: Float[Array, "outputs T"]
 
-    def rhs(self) -> Float[Array, "outputs T"]:
-        return jax.vmap(lambda y: self.columns * self.gram.transposed_times(self.weights * y))(self.y)
-
-    def apply(self, t: Vector) -> Vector:
-        return self.columns * self.gram.there_and_back(self.columns * t, self.weights, 0 * self.weights)[1]
+    def residual(self, t: Vector, output: Array | None) -> Vector:
+        offset = self.weights * (0 if output is None else self.y[output])
+        return self.columns * self.gram.there_and_back(-self.columns * t, self.weights, offset)[1]
 
     def times(self, v: Vector) -> Vector:
         """`A v`."""
@@ -138,10 +139,15 @@ class Ridge(System):
 
 def ridge_terms(kernel: Kernel, data: Data, store: bool) -> tuple[Gram, Vector, Vector, Array]:
     """The fields of a `Ridge`."""
-    gram = Stored(gram_matrix(kernel, data.x, data.x)) if store else Tiled(kernel, data.x)
+    gram = Tiled(kernel, data.x)
     weights = data.counted if data.weights is None else data.weights
     columns = jnp.sqrt(weights) if data.repeats else data.counted
-    return gram, weights, columns / data.size.astype(weights.dtype), data.y.T
+    return (
+        gram.stored() if store else gram,
+        weights,
+        columns / data.size.astype(weights.dtype),
+        data.y.T,
+    )
 
 
 def solve_ridge(system: Ridge, lam: Lams) -> Solution:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from .._core.numerics import einsum, matmul, nonzero
 from .._core.transforms import any_in_batch
+from .._kernels.algebra import Adjoint
 from .._kernels.gram import by_coordinate, gram_product, gram_tile
 from .operator import Gram, Tiled, Vector, probes
 
@@ -47,15 +48,15 @@ class _State(NamedTuple):
     hopeless: Array
 
 
-def skeleton(gram: Tiled, rank: int) -> tuple[Skeleton, Float[Array, ""]]:
+def skeleton(gram: Tiled, rank: int, stride: int) -> tuple[Skeleton, Float[Array, ""]]:
     """The factors, and their error in the Frobenius norm over that of the matrix."""
     kernel, x, centres = gram.kernel, gram.x, by_coordinate(gram.x)
     eps = jnp.finfo(x.dtype).eps
 
-    def step(s: _State) -> _State:
+    def step(_: int, s: _State) -> _State:
         row = gram_tile(kernel, x[s.row][None], centres)[0] - matmul(s.left[:, s.row], s.right)
         j = jnp.abs(row).argmax()
-        column = gram_tile(lambda u, x: kernel(x, u), x[j][None], centres)[0]
+        column = gram_tile(Adjoint(kernel), x[j][None], centres)[0]
         column -= matmul(s.right[:, j], s.left)
         pivot = jnp.maximum(jnp.abs(row[j]), jnp.abs(column).max())
         largest, unused = jnp.maximum(s.largest, pivot), s.unused.at[s.row].set(0)
@@ -77,7 +78,7 @@ def skeleton(gram: Tiled, rank: int) -> tuple[Skeleton, Float[Array, ""]]:
 
     zero, empty = jnp.zeros((), int), jnp.zeros((rank, len(x)), x.dtype)
     start = _State(zero, empty, empty, zero, jnp.ones_like(x[:, 0]), empty[0, 0], zero, zero > 0)
-    end = lax.while_loop(goes_on, step, start)
+    end = lax.while_loop(goes_on, lambda s: lax.fori_loop(0, stride, step, s), start)
 
     def error() -> Array:
         vectors = probes(len(x), 4, x.dtype)

@@ -7,12 +7,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._core.numerics import einsum, matmul
+from .._kernels.algebra import Adjoint
 from .._kernels.gram import gram_product
 from .._montecarlo.experiment import Experiment, Grid, Sizes
 from .._montecarlo.measure import Measure
 from .._sampling.quadrature import integrate, pooled
 from .._solvers.base import Data
-from .operators import Adjoint, Operators
+from .operators import Operators
 from .population import Population, regularization_error
 
 

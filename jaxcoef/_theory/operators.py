@@ -12,7 +12,7 @@ import numpy as np
 
 from .._core import checks
 from .._fitting.model import Model
-from .._kernels.algebra import Factored, Kernel, Point, Scalar
+from .._kernels.algebra import Adjoint, Factored, Kernel, Point
 from .._sampling.problem import Problem, require_problem, staged
 from .discrete import discretize
 from .host import FLOAT, in_float64, of_a_point, table, tabulate
@@ -34,13 +34,6 @@ class Mercer(Factored):
     def features(self, x: Point) -> tuple[jax.Array, jax.Array]:
         row = jax.vmap(self.kernel, (None, 0))(x, jnp.asarray(self.nodes))
         return row * self.weights, row
-
-
-class Adjoint(Kernel):
-    kernel: Kernel
-
-    def __call__(self, x: Point, u: Point) -> Scalar:
-        return self.kernel(u, x)
 
 
 def as_model(kernel: Kernel, centres: np.ndarray, coef: np.ndarray) -> Model:

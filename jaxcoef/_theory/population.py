@@ -13,10 +13,11 @@ import numpy as np
 from .._core import checks
 from .._fitting.arguments import Arguments
 from .._fitting.model import Model
+from .._kernels.algebra import Adjoint
 from .._kernels.gram import gram_product
 from .._sampling.problem import Problem
 from .host import in_float64, positive_lam, sizes_and_lams, table, tabulate
-from .operators import Adjoint, Operators, as_model
+from .operators import Operators, as_model
 
 _ROUNDING = 1e-14
 _product = jax.jit(gram_product)
