@@ -1,7 +1,11 @@
+import os
+
 import jax
 import matplotlib
 import pytest
 
+# Nearly all of the tests' time is compilation.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 matplotlib.use("Agg")

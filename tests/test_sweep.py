@@ -225,10 +225,8 @@ def test_exports_keep_names_as_text(study, tmp_path):
     assert study.to_xarray().lam.sel(size=10)[0] == 10**-0.5
     axes = plt.subplots()[1]
     assert study.plot(axes, slopes={"guess": 0.5}) is axes.figure
-    assert [(t.get_text(), t.get_parse_math()) for t in axes.get_legend().texts][0] == (
-        "$slow$",
-        False,
-    )
+    label = axes.get_legend().texts[0]
+    assert (label.get_text(), label.get_parse_math()) == ("$slow$", False)
     np.testing.assert_array_equal(axes.lines[0].get_ydata(), study.mean[[1, 2, 0], 0])
     for kind in "lams", "map":
         figure = study.plot(kind=kind)

@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
         key = jax.random.key(arguments.seed)
     # A user's problem may need a quadratic solver.
-    sizes = np.hstack(arguments.sizes or 2 ** np.arange(7, 21 if is_demo else 12))
+    sizes = np.hstack(arguments.sizes or [2 ** np.arange(7, 21 if is_demo else 12)])
     lams = np.hstack(arguments.lams) if arguments.lams else demo.LAMS if is_demo else demo.GRID
     checkpoint = arguments.checkpoint or _own_checkpoint(arguments, stem)
     if speaks:
@@ -111,7 +111,7 @@ def _stem(out: str | None, force: bool) -> Path:
 
 
 def _own_checkpoint(arguments: argparse.Namespace, stem: Path) -> Path:
-    """Named after the flags that define the study, so the same command finds it and no other does."""
+    """Named after the flags that define the study, so only the same command finds it."""
     names = "problem", "sizes", "lams", "seed", "dtype", "solver", "tol", "max_hours"
     flags = json.dumps([getattr(arguments, name) for name in names])
     return stem.parent / f"rates-{hashlib.sha256(flags.encode()).hexdigest()[:8]}.checkpoint"

@@ -55,7 +55,7 @@ def real_array(name: str, value: Any) -> Any:
     if not isinstance(value, jax.Array):
         try:
             if np.ma.isMaskedArray(value):
-                value = value.astype(float).filled(np.nan)
+                value = np.ma.filled(value.astype(float), np.nan)
             value = np.asarray(value)
             if value.dtype == object:
                 value = value.astype(float)

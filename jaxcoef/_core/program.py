@@ -53,7 +53,7 @@ def trace(function: Callable[..., Array], *arguments: Any) -> tuple[Program, tup
     """Split a function of arguments with these shapes into its program and its numbers."""
     # The new lambda defeats JAX's cache of traces.
     with jax.default_matmul_precision("highest"):
-        closed = jax.make_jaxpr(lambda *arguments: function(*arguments))(*arguments)
+        closed: Any = jax.make_jaxpr(lambda *arguments: function(*arguments))(*arguments)
     literals = [
         np.array(atom.val, atom.aval.dtype)
         for equation in closed.jaxpr.eqns

@@ -49,7 +49,7 @@ def once(compute: Callable[[], Array], shape: tuple[int, ...], dtype: Any) -> Ar
     """`compute()`, held in memory.
 
     On a CPU, XLA takes hashes and sines for cheap, and redoes them inside each loop that reads the
-    result, the Gram matrix's included. It cannot fuse across a condition that it cannot see through.
+    result, the Gram matrix's included. It cannot fuse across an opaque condition.
     """
     if not on_cpu():
         return compute()

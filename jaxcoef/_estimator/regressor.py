@@ -75,7 +75,8 @@ class CoefficientRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         table = search.Table.of(points, y.reshape(len(y), -1), _weights(sample_weight, len(y)))
 
         intercept = np.average(table.y, 0, table.weights) * bool(self.fit_intercept)
-        self._offset, self._scale = _standardization(table) if self._is("rbf") else (0.0, 1.0)
+        as_given: tuple[np.ndarray, np.ndarray] = np.zeros(1), np.ones(1)
+        self._offset, self._scale = _standardization(table) if self._is("rbf") else as_given
         table = table._replace(
             x=(table.x - self._offset) / self._scale,
             y=table.y - intercept,

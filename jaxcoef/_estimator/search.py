@@ -15,7 +15,6 @@ from .._solvers.base import Data, Job
 from .._solvers.default import admit
 from .._solvers.dense import DenseRidge
 from .._solvers.krylov import Krylov
-from .._solvers.operator import ridge_terms
 
 # Multiples of the median distance between points, and of the kernel's mean square.
 WIDTHS = 2.0 ** np.arange(-7, 4)
@@ -120,7 +119,7 @@ def best_fit(
 def _diagnose(
     kernel: Kernel, data: Data, lams: jax.Array, relative: bool, probes: jax.Array
 ) -> tuple:
-    system = DenseRidge(*ridge_terms(kernel, data, store=True))
+    system = DenseRidge.of(kernel, data)
     columns = system.columns
     norm = system.norm()
     lams = lams * jnp.where(relative & (norm > 0), norm**2, 1)
@@ -142,7 +141,7 @@ def _diagnose(
 
 def large_fit(kernel: Kernel, table: Table, lam: float) -> np.ndarray:
     """The coefficients at one `lam`, without a dense factorization."""
-    job = Job(*table.x.shape, np.dtype(float), lam, table.y.shape[1])
+    job = Job(len(table.x), table.x.shape[1], np.dtype(float), lam, table.y.shape[1])
     # Recomputing a matrix of over 4 GiB is slower than storing it, and leaves room for the user.
     solver = Krylov(store=None if job.size**2 <= 2**29 else False)
     admit(solver, job._replace(smallest_lam=max(lam, 1e-8)))

@@ -27,7 +27,6 @@ from .._solvers.base import Data
 from .._solvers.default import admit
 from .._solvers.dense import Dense, DenseRidge
 from .._solvers.derivative import Lams
-from .._solvers.operator import ridge_terms
 from .arguments import Arguments, screen
 
 
@@ -86,7 +85,7 @@ def _score(
 ) -> tuple[Array, Array]:
     data = Data(x, y.reshape(len(y), -1), weights, size)
     status, safe_lam = screen(lam.ravel(), size, len(x))
-    system = DenseRidge(*ridge_terms(kernel, data, store=True))
+    system = DenseRidge.of(kernel, data)
     score = _derivative(criterion, 0, system, safe_lam)
     status = first_failure(
         status,

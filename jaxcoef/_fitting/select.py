@@ -97,6 +97,7 @@ def select(
                 solver = LowRank().prepare(given.kernel, given.x, lowest)
         grid = _grid(scale, solver, dtype, large) if grid is None else grid
 
+        scores: Any
         if criterion in _SCORES:
             scores = _SCORES[criterion](given.kernel, given.x, given.y, grid, weights=given.weights)
         else:

@@ -119,7 +119,7 @@ def _as_value(value: Any) -> _Value:
 def _apply(equation: Any, inputs: list) -> list[_Value]:
     values = list(map(_as_value, inputs))
     depends_on = functools.reduce(operator.or_, (value.depends_on for value in values), 0)
-    primitive, shapes = equation.primitive, [getattr(v.aval, "shape", ()) for v in equation.invars]
+    primitive, shapes = equation.primitive, [v.aval.shape for v in equation.invars]
     length = max([shape[0] for shape in shapes if len(shape) == 1], default=0)
 
     if depends_on == _BOTH and max(map(len, shapes)) == 1 and 0 < length <= _MOST_COORDINATES:

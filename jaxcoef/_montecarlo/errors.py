@@ -34,7 +34,7 @@ def l2_error(problem: Problem, model: Model) -> Float[Array, "*lam"]:
         raise TypeError(f"model must be a Model from jaxcoef.fit, got {type(model).__name__}")
     if model.centres.shape[-1] != require_problem(problem).dim:
         raise ValueError(
-            f"model was fitted in {model.centres.shape[-1]} dimensions, but problem has {problem.dim}"
+            f"model has {model.centres.shape[-1]} dimensions, but problem has {problem.dim}"
         )
     if model.outputs not in ((), (1,)):
         raise ValueError(f"model must have one output like the target, got {model.outputs[0]}")
@@ -197,7 +197,8 @@ def _with_gradient(
 
     def term(batch: Array) -> tuple[Any, Array]:
         share = _share(plan, key, size, batch)
-        value, pull, status = jax.vjp(lambda v: share(*eqx.combine(v, fixed)), varied, has_aux=True)
+        linearized: tuple = jax.vjp(lambda v: share(*eqx.combine(v, fixed)), varied, has_aux=True)
+        value, pull, status = linearized
         return (value, pull(jnp.ones_like(value))[0]), status
 
     return _total(plan, term)

@@ -24,12 +24,9 @@ _RATES = Domain("in [0, 1)", lambda v: (v >= 0) & (v < 1))
 
 class Drift(Marginal):
     limit: Marginal
-    rate: Number | None
+    # None if there is a schedule.
+    rate: Number
     schedule: Function | None
-
-    @property
-    def dim(self) -> int:  # type: ignore[override]
-        return self.limit.dim
 
     def weight(self, t: Scalar) -> Scalar:
         if self.schedule is None:
@@ -43,13 +40,13 @@ class Drift(Marginal):
 
 def _drift(
     limit: Marginal, rate: Number | None, schedule: Schedule | None
-) -> tuple[Marginal, Number | None, Function | None]:
+) -> tuple[int, Marginal, Number, Function | None]:
     if (rate is None) == (schedule is None):
         raise TypeError("give either rate or schedule, and not both")
     limit = require_marginal("limit", limit)
     if schedule is None:
-        return limit, parameter("rate", rate, _RATES), None
-    return limit, None, wrap(schedule, Signature("schedule", ("time",), "scalar"))
+        return limit.dim, limit, parameter("rate", rate, _RATES), None
+    return limit.dim, limit, None, wrap(schedule, Signature("schedule", ("time",), "scalar"))
 
 
 def _hull(first: Bounds | None, second: Bounds | None) -> Bounds | None:
@@ -71,7 +68,7 @@ class Mixture(Drift):
         *,
         schedule: Schedule | None = None,
     ) -> None:
-        self.limit, self.rate, self.schedule = _drift(limit, rate, schedule)
+        self.dim, self.limit, self.rate, self.schedule = _drift(limit, rate, schedule)
         self.start = require_marginal("start", start)
         if start.dim != limit.dim:
             raise ValueError(f"start has dimension {start.dim}, but limit has {limit.dim}")
@@ -110,7 +107,7 @@ class Contraction(Drift):
         strength: Number = 1.0,
         schedule: Schedule | None = None,
     ) -> None:
-        self.limit, self.rate, self.schedule = _drift(limit, rate, schedule)
+        self.dim, self.limit, self.rate, self.schedule = _drift(limit, rate, schedule)
         self.centre = parameter("centre", centre, max_ndim=1)
         self.strength = parameter("strength", strength, UNIT)
         matching_dim("centre", self.centre, self.dim)
@@ -140,7 +137,7 @@ class Shift(Drift):
         wrap: bool = False,
         schedule: Schedule | None = None,
     ) -> None:
-        self.limit, self.rate, self.schedule = _drift(limit, rate, schedule)
+        self.dim, self.limit, self.rate, self.schedule = _drift(limit, rate, schedule)
         self.offset = parameter("offset", offset, max_ndim=1)
         self.wrap = wrap
         matching_dim("offset", self.offset, self.dim)

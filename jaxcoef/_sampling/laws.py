@@ -22,7 +22,7 @@ Bounds = tuple[Point, Point]
 class Marginal(eqx.Module):
     """The laws `rho_t` of the points, for `t = 1, 2, ...`."""
 
-    dim: eqx.AbstractVar[int]
+    dim: int = eqx.field(static=True)
 
     @abc.abstractmethod
     def draw(self, row: Row) -> Point:
@@ -55,7 +55,6 @@ class CubeImage(Law):
 class _OnBox(CubeImage):
     low: Number
     high: Number
-    dim: int = eqx.field(static=True)
 
     @abc.abstractmethod
     def fraction(self, unit: Point) -> Point:
@@ -151,7 +150,6 @@ class Transformed(CubeImage):
     """
 
     function: Function
-    dim: int = eqx.field(static=True)
 
     def __init__(self, function: Callable[[Point], Point], dim: int = 1) -> None:
         self.function = wrap(function, Signature("the marginal's function", ("point",), "point"))
@@ -165,7 +163,6 @@ class Sampler(Law):
     """The law of `sampler(key)`, a point. Errors are integrated by Monte Carlo, to about 1%."""
 
     sampler: Function
-    dim: int = eqx.field(static=True)
 
     def __init__(self, sampler: Callable[[jax.Array], Point], dim: int = 1) -> None:
         self.sampler = wrap(sampler, Signature("the marginal's sampler", ("key",), "point"))

@@ -40,6 +40,7 @@ class Markov(Marginal):
         self.base = Uniform() if base is None else base
         if not isinstance(self.base, CubeImage):
             raise TypeError(f"base must be Uniform, Beta, TruncatedNormal or Transformed: {base!r}")
+        self.dim = self.base.dim
         shapes = jnp.shape(self.transition), jnp.shape(self.initial)
         if not shapes[1] or shapes[0] != 2 * shapes[1]:
             raise ValueError(
@@ -56,10 +57,6 @@ class Markov(Marginal):
                 raise ValueError(
                     "transition breaks Doeblin's condition: it is periodic or reducible"
                 )
-
-    @property
-    def dim(self) -> int:  # type: ignore[override]
-        return self.base.dim
 
     def probabilities(self, bits: Array) -> Float[Array, " states"]:
         """The law of the state at the `t` for which `t - 1` has these bits, lowest first."""
@@ -79,10 +76,10 @@ class Markov(Marginal):
         high, low = row.counter
         shifts = jnp.arange(32, dtype=jnp.uint32)
         bits = jnp.append(low >> shifts, high >> shifts)[:_BITS] & 1 == 1
-        return Slabs(self.base, self.probabilities(bits)).draw(row)
+        return Slabs(self.dim, self.base, self.probabilities(bits)).draw(row)
 
     def settled(self) -> "Slabs":
-        return Slabs(self.base, self.probabilities(jnp.ones(_BITS, bool)))
+        return Slabs(self.dim, self.base, self.probabilities(jnp.ones(_BITS, bool)))
 
     def bounds(self) -> Bounds | None:
         return self.base.bounds()
@@ -93,10 +90,6 @@ class Slabs(CubeImage):
 
     base: CubeImage
     probabilities: Float[Array, " states"]
-
-    @property
-    def dim(self) -> int:  # type: ignore[override]
-        return self.base.dim
 
     def transform(self, unit: Point) -> Point:
         before = jnp.cumsum(self.probabilities) - self.probabilities

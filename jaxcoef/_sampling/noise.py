@@ -29,9 +29,9 @@ class Noise(eqx.Module):
         """Moments below this order are finite, and no others. None if unknown."""
         return None
 
-    def variance(self, x: Point) -> Scalar | None:
-        """None if unknown."""
-        return None
+    def variance(self, x: Point) -> Scalar:
+        """NaN if unknown."""
+        return jnp.nan * x[0]
 
 
 class Scaled(Noise):
@@ -103,7 +103,7 @@ class Laplace(_ScaleOnly):
 
 
 class StudentT(Scaled):
-    """`scale` times Student's t. Its variance is infinite at `df <= 2`, and its mean at `df <= 1`."""
+    """`scale` times Student's t. It has no variance at `df <= 2`, and no mean at `df <= 1`."""
 
     df: Number
 

@@ -31,7 +31,7 @@ class Row(NamedTuple):
 
     @classmethod
     def of(cls, key: Array, index: Array, dtype: np.dtype) -> "Row":
-        stream = _as_key(jnp.resize(jax.random.key_data(key), 2))
+        stream = _as_key(jnp.resize(jax.random.key_data(key), (2,)))
         low = index.astype(jnp.uint32)
         high = (index >> 32).astype(jnp.uint32) if index.itemsize == 8 else jnp.zeros_like(low)
         return cls(stream, (high, low), (index + 1).astype(dtype)).child(_SALT)

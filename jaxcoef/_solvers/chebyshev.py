@@ -39,7 +39,7 @@ class Chebyshev(eqx.Module):
         rules = [legendre.leggauss(oversampling * order) for order in self.orders]
         starts = np.arange(self.panels)[:, None]
         axes = [((starts + (z + 1) / 2) / self.panels).ravel() for z, _ in rules]
-        weights = np.ones(1)
+        weights: np.ndarray = np.ones(1)
         for _, w in rules:
             weights = np.kron(weights, np.tile(w, self.panels) / (2 * self.panels))
         return np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(len(weights), -1), weights
@@ -67,7 +67,8 @@ class Chebyshev(eqx.Module):
         if self.panels == 1:
             return einsum("an,af->nf", _tensor_product(factors), coefficients)
         local = coefficients.reshape(self.panels, self.orders[0], -1)
-        return sum(t[:, None] * local[panel, a] for a, t in enumerate(factors[0]))
+        terms = [t[:, None] * local[panel, a] for a, t in enumerate(factors[0])]
+        return sum(terms[1:], terms[0])
 
     def sums(self, x: Points, values: Float[Array, "k n"], squared: bool) -> Array:
         """`sum_t values[:, t] * T_a(x_t)`, for every term or for every term of their products."""

@@ -10,14 +10,14 @@ from .._core.transforms import any_in_batch, one_at_a_time_on_cpu
 from .._kernels.algebra import Kernel
 from .base import Data, Job, Solution, Solver
 from .derivative import Lams, Path, Powers
-from .operator import Ridge, Stored, ridge_terms, solve_ridge
+from .operator import Ridge, Stored, Tiled, ridge_terms, solve_ridge
 
 
 class Dense(Solver):
-    """One SVD, or one `eigh` if the matrix is symmetric. Time `T**3`, whatever `lam` and `y` are."""
+    """One SVD, or one `eigh` if the matrix is symmetric. Time `T**3`, for any `lam` and `y`."""
 
     def solve(self, kernel: Kernel, data: Data, lam: Lams) -> Solution:
-        return solve_ridge(DenseRidge(*ridge_terms(kernel, data, store=True)), lam)
+        return solve_ridge(DenseRidge.of(kernel, data), lam)
 
     def memory(self, job: Job) -> float:
         return 9.0 * job.size**2 * job.dtype.itemsize
@@ -28,6 +28,10 @@ class Dense(Solver):
 
 class DenseRidge(Ridge):
     gram: Stored
+
+    @classmethod
+    def of(cls, kernel: Kernel, data: Data) -> "DenseRidge":
+        return cls(Tiled(kernel, data.x).stored(), *ridge_terms(data))
 
     def powers(self, lam: Lams, count: int) -> Powers:
         u, s, vt = self.svd()

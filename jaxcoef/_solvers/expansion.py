@@ -68,7 +68,7 @@ class Expansion(eqx.Module):
         error, largest = _check(*lax.stop_gradient((kernel, phi, psi)))
         bits = nodes.dtype.itemsize
         limit = 0 * error if self.rough else (error / _ACCURACY[bits]) ** 2
-        return ChebyshevFactors(jnp.maximum(limit, FLOOR[bits] * largest**2), phi, psi)
+        return ChebyshevFactors(phi, psi, jnp.maximum(limit, FLOOR[bits] * largest**2))
 
 
 def _check(kernel: Kernel, phi: ChebyshevSeries, psi: ChebyshevSeries) -> tuple[Array, Array]:
@@ -114,10 +114,10 @@ def expand_smooth(
         lam = max(1e-6, 2 * FLOOR[bits]) * largest**2
     if lam < FLOOR[bits] * largest**2:
         raise NotExpandableError(
-            f"in {dtype} it needs lam >= {FLOOR[bits] * largest**2:.2g} for this kernel, got {lam:.2g}"
+            f"in {dtype} it needs lam >= {FLOOR[bits] * largest**2:.2g}, got {lam:.2g}"
         )
     allowed = _ACCURACY[bits] * math.sqrt(lam) / 30
-    # Far from the origin, rounding the nodes moves the kernel's values by more than their own does.
+    # Far from the origin, rounding the nodes is the larger part of the noise in the kernel.
     slopes = [np.arange(_FIBRE_NODES) @ (s * (s > 1e-4 * largest)) for s in spectra]
     noise = np.finfo(dtype).eps * max(slopes * np.abs(box).max(0) / (box[1] - box[0])) / 4
     # Each attempt is an aim for the error and, in one dimension, a multiple of the usual panels.
@@ -214,7 +214,7 @@ def _directions(
         width = min(width, len(matrix))
         span = np.linalg.qr(matrix @ rng.standard_normal((len(matrix), width)))[0]
         vectors, values, _ = np.linalg.svd(matrix.T @ span, full_matrices=False)
-        found = rank or max(1, np.count_nonzero(values > max(cutoff, noise * values[0])))
+        found = rank or max(1, int(np.sum(values > max(cutoff, noise * values[0]))))
         if found <= MAX_RANK and (found <= width * 2 // 3 or width == len(matrix)):
             return _project(basis, (vectors[:, :found] / root[:, None]).astype(basis.low.dtype))
         # A level floor far below the leading values is a spike, such as a nugget.

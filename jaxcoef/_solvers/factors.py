@@ -40,7 +40,7 @@ class Factors(eqx.Module):
     phi: eqx.AbstractVar[Series]
     psi: eqx.AbstractVar[Series]
     # Below this, the error of the expansion would show in the fit.
-    smallest_lam: Float[Array, ""]
+    smallest_lam: eqx.AbstractVar[Float[Array, ""]]
 
     @abc.abstractmethod
     def sums(self, block: Block) -> Sums: ...
@@ -60,7 +60,7 @@ class Factors(eqx.Module):
         return self.moments(jax.tree.map(lambda total: total / size.astype(total.dtype), sums))
 
     def solve(self, sums: Sums, size: Array, lam: Lams) -> tuple[Path, Path, Int[Array, " lams"]]:
-        """The weights of `psi` in `T` times the coefficients, and of `phi` in the fitted function."""
+        """The weights of `psi` in `T * coef`, and those of `phi` in the fitted function."""
         moments = self.means(sums, size)
         t, status = solve(moments, lam)
         status = first_failure(
@@ -77,6 +77,7 @@ class ExactFactors(Factors):
 
     phi: FeatureSeries
     psi: FeatureSeries
+    smallest_lam: Float[Array, ""]
 
     def sums(self, block: Block) -> Sums:
         phi, psi = jax.vmap(self.phi.kernel.features)(block.x)
@@ -101,7 +102,7 @@ class ExactFactors(Factors):
 
 def exact_factors(kernel: Kernel, rank: int, dtype: np.dtype) -> ExactFactors:
     phi, psi = (FeatureSeries(jnp.eye(rank, dtype=dtype), kernel, side) for side in (0, 1))
-    return ExactFactors(jnp.zeros((), dtype), phi, psi)
+    return ExactFactors(phi, psi, jnp.zeros((), dtype))
 
 
 class _Joined(Factored):
@@ -117,6 +118,7 @@ class ChebyshevFactors(Factors):
 
     phi: ChebyshevSeries
     psi: ChebyshevSeries
+    smallest_lam: Float[Array, ""]
 
     def sums(self, block: Block) -> Sums:
         basis = self.phi.basis
@@ -143,7 +145,7 @@ class ChebyshevFactors(Factors):
         both = ChebyshevSeries(
             jnp.hstack([self.phi.coefficients, self.psi.coefficients]), self.phi.basis
         )
-        return ChebyshevFactors(self.smallest_lam, both, both)
+        return ChebyshevFactors(both, both, self.smallest_lam)
 
 
 def _block_rows(row_length: int) -> int:

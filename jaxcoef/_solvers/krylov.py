@@ -60,11 +60,12 @@ class Krylov(Solver):
     def solve(self, kernel: Kernel, data: Data, lam: Lams) -> Solution:
         size, dtype = len(data.x), data.x.dtype
         store, fixed = self._stores(size, dtype), lax.stop_gradient(Tiled(kernel, data.x))
+        form: Gram
         if size >= _RANK_PAYS:
             form, error = skeleton(fixed, 64 if size <= 8192 else 192, _stride())
         else:
             form, error = fixed.stored() if store else fixed, None
-        terms = ridge_terms(kernel, data, store=False)
+        terms = Tiled(kernel, data.x), *ridge_terms(data)
         return solve_ridge(_KrylovRidge(*terms, form, error, store, self.max_steps or size), lam)
 
     def memory(self, job: Job) -> float:
@@ -120,6 +121,7 @@ class _KrylovRidge(Ridge):
         if not isinstance(form, Skeleton):
             return use_with(form)
         assert isinstance(tiled, Tiled)
+        assert self.error is not None
         # The error must be at rounding level for the matrix, and harmless for this lam.
         mu = lam / nonzero(form.squares(self.weights, self.columns**2))
         harmless = 10 * _TOLERANCE[lam.dtype.itemsize] * jnp.sqrt(mu)

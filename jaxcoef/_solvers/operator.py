@@ -137,13 +137,11 @@ class Ridge(System):
         )
 
 
-def ridge_terms(kernel: Kernel, data: Data, store: bool) -> tuple[Gram, Vector, Vector, Array]:
-    """The fields of a `Ridge`."""
-    gram = Tiled(kernel, data.x)
+def ridge_terms(data: Data) -> tuple[Vector, Vector, Array]:
+    """The fields of a `Ridge` after its matrix."""
     weights = data.counted if data.weights is None else data.weights
     columns = jnp.sqrt(weights) if data.repeats else data.counted
     return (
-        gram.stored() if store else gram,
         weights,
         columns / data.size.astype(weights.dtype),
         data.y.T,

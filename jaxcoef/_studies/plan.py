@@ -4,6 +4,7 @@ import contextlib
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._core import checks
@@ -78,19 +79,18 @@ def plan(
 ) -> list[list[Method]]:
     """A method for each problem and size. With `widen`, `LowRank` may leave float32 if it must."""
     require_solver(solver)
-    wanted = solver if isinstance(solver, LowRank | None) else False
-    candidates: list[Method | str] = [
-        "" if wanted is False else _low_rank(problem, sizes, lams, wanted, dtype, widen)
-        for problem in problems
-    ]
-    candidates = _in_one_shape(candidates)
+    exact = Krylov() if solver is None or isinstance(solver, LowRank) else solver
+    candidates: list[Method | str] = [""] * len(problems)
+    if solver is None or isinstance(solver, LowRank):
+        found = [_low_rank(problem, sizes, lams, solver, dtype, widen) for problem in problems]
+        candidates = _in_one_shape(found)
     plans = []
     for problem, candidate in zip(problems, candidates, strict=True):
-        quadratic = Method(staged(problem, dtype), solver if wanted is False else Krylov(), dtype)
+        quadratic = Method(staged(problem, dtype), exact, dtype)
         methods = []
         for size, row in zip(sizes, lams, strict=True):
             if isinstance(candidate, Method) and (
-                wanted or candidate.seconds(size, row) < quadratic.seconds(size, row)
+                solver or candidate.seconds(size, row) < quadratic.seconds(size, row)
             ):
                 methods.append(candidate)
             else:
@@ -153,7 +153,7 @@ def _try_against_dense(method: Method, lams: np.ndarray) -> None:
 @jax.jit
 def _trial(experiment: Experiment, key: jax.Array, lam: jax.Array) -> tuple[jax.Array, jax.Array]:
     dense = Experiment(experiment.problem, Dense(), experiment.rules, (), [], False)
-    sizes = np.array([_TRIAL_SIZE])
+    sizes = jnp.array([_TRIAL_SIZE])
     fast, exact = (e.run(key, sizes, lam, _TRIAL_SIZE).error for e in (experiment, dense))
     return fast, exact
 
@@ -161,18 +161,19 @@ def _trial(experiment: Experiment, key: jax.Array, lam: jax.Array) -> tuple[jax.
 def _in_one_shape(candidates: list[Method | str]) -> list[Method | str]:
     """Give the smooth expansions of a grid of problems one shape, so that they compile once."""
     smooth = {
-        index: (method, method.solver.expansions[0])
+        index: (method, method.solver, method.solver.expansions[0])
         for index, method in enumerate(candidates)
         if isinstance(method, Method)
         and isinstance(method.solver, LowRank)
-        and len(method.solver.expansions or ()) == 1
+        and method.solver.expansions
+        and not method.solver.is_approximate
     }
     candidates = list(candidates)
-    for index, (method, expansion) in smooth.items():
-        alike = [e for m, e in smooth.values() if m.problem.dim == method.problem.dim]
+    for index, (method, solver, expansion) in smooth.items():
+        alike = [e for m, _, e in smooth.values() if m.problem.dim == method.problem.dim]
         with method.precision():
             enlarged = expand_like(method.problem.kernel, expansion, alike)
-        candidates[index] = method._replace(solver=method.solver.with_expansions((enlarged,)))
+        candidates[index] = method._replace(solver=solver.with_expansions((enlarged,)))
     return candidates
 
 
@@ -181,7 +182,7 @@ def finer(method: Method) -> Method | None:
         return None
     with method.precision():
         solver = method.solver.refined(method.problem.kernel)
-    return solver and method._replace(solver=solver)
+    return None if solver is None else method._replace(solver=solver)
 
 
 def stronger(method: Method, refined: Method | None, size: int, lams: np.ndarray) -> Method | None:

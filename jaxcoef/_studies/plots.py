@@ -53,7 +53,7 @@ def _against_sizes(study: Any, ax: Any, slopes: Mapping | None = None) -> None:
 
 
 def _curves(studies: dict[str, Any], ax: Any, slopes: Mapping | None) -> None:
-    """The best error of each study. A slope named like a curve is drawn through that curve's end."""
+    """The best error of each study. A slope named like a curve passes through its end."""
     ends = {}
     for name, study in studies.items():
         order = np.argsort(study.sizes)

@@ -117,7 +117,8 @@ class Sweep(Estimate):
             raise ValueError(f"window must hold two sizes or more, got {self.sizes[rows].tolist()}")
         errors = self.values if len(rows) == len(self.sizes) else self.values[:, rows]
         if schedule is not None:
-            errors = self.values[:, rows, [self._column(row, schedule) for row in rows], None]
+            columns = np.array([self._column(row, schedule) for row in rows.tolist()])
+            errors = self.values[:, rows, columns][..., None]
         usable = (errors.mean(0) > 0).any(1)
         if not usable.all():
             raise ValueError(f"the error is NaN or 0 at sizes {self.sizes[rows][~usable].tolist()}")
@@ -148,7 +149,7 @@ class Sweep(Estimate):
         storage.write(path, {None: _record(self)})
 
     def to_xarray(self) -> Any:
-        """An `xarray.Dataset` with axes `replicate`, `size` and `column`, or `lam` for a fixed grid."""
+        """An `xarray.Dataset` over `replicate`, `size`, and `lam` or, for schedules, `column`."""
         return export.to_xarray(self)
 
     def to_csv(self, path: str | os.PathLike) -> None:

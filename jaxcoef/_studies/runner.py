@@ -65,7 +65,8 @@ class _Program:
             for measure in measures:
                 values = measure(experiment, key, sizes, lams, self.capacity)
                 extras |= {name: poison(v, outcome.status == 0) for name, v in values.items()}
-            return Batch(*outcome, extras, jnp.full(len(sizes), self.solver, jnp.int8))
+            solver = jnp.full(len(sizes), self.solver, jnp.int8)
+            return Batch(**outcome._asdict(), extras=extras, solver=solver)
 
         return over_replicates(one, key, replicates)
 

@@ -106,7 +106,7 @@ def sweep(
 
 def has_finite_variance(problem: Problem) -> bool:
     """False only if the variance is known to be infinite."""
-    index = problem.noise and problem.noise.tail_index
+    index = problem.noise.tail_index if problem.noise else None
     return index is None or bool(index > 2)
 
 

@@ -74,11 +74,8 @@ def _exponent(kernel: algebra.Kernel) -> float | None:
         return _exponent(kernel.kernel)
     if isinstance(kernel, radial.Holder):
         return float(kernel.exponent)
-    lipschitz = (
-        type(kernel).__module__ == radial.__name__
-        or isinstance(kernel, algebra.Constant | general.Tanh)
-        or isinstance(kernel, finite_rank.Polynomial | finite_rank.Spectral)
-    )
+    others = algebra.Constant | general.Tanh | finite_rank.Polynomial | finite_rank.Spectral
+    lipschitz = type(kernel).__module__ == radial.__name__ or isinstance(kernel, others)
     return 1.0 if lipschitz else None
 
 

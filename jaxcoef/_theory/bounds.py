@@ -116,7 +116,7 @@ class Bounds:
     def _require(self, bound: str, *hypotheses: str, middle_orders: bool = False) -> None:
         if middle_orders and not 0.5 < self.constants.r <= 1.5:
             raise HypothesisError(
-                f"{bound} needs the source condition with 1/2 < r <= 3/2, got r = {self.constants.r:g}"
+                f"{bound} needs a source order 1/2 < r <= 3/2, got {self.constants.r:g}"
             )
         for name in hypotheses:
             status, reason = verdict(name, self.constants)

@@ -3,7 +3,6 @@
 import math
 from functools import cached_property
 
-import jax
 import numpy as np
 
 from .._core import checks
@@ -14,11 +13,17 @@ from .._sampling.problem import Problem, require_problem, staged
 from .convergence import convergence
 from .discrete import TAIL, discretize
 from .holder import EXPONENTS, Box, probes, seminorm
-from .host import FLOAT, Constant, in_float64, table, tabulate
+from .host import FLOAT, Constant, in_float64, noise_variance, table, tabulate
 from .operators import Operators
 
-_PEAK_AT_ONE = radial.Gaussian, radial.Laplace, radial.Matern, radial.Periodic
-_PEAK_AT_ONE += radial.Epanechnikov, radial.TruncatedL1
+_PEAK_AT_ONE = (
+    radial.Gaussian,
+    radial.Laplace,
+    radial.Matern,
+    radial.Periodic,
+    radial.Epanechnikov,
+    radial.TruncatedL1,
+)
 
 
 class Constants:
@@ -72,7 +77,7 @@ class Constants:
             return Constant(2 ** (2 - s) * _singular_values(kernel) @ waves, "upper bound")
         if isinstance(kernel, radial.Holder) and kernel.exponent < s:
             return Constant(np.inf, "exact")
-        # Every other probe is also among the fixed arguments, so that a cusp on the diagonal is seen.
+        # These are among the probes too, so that a cusp on the diagonal is seen.
         fixed = probes(self.box, 257)
 
         def values(x: np.ndarray) -> np.ndarray:
@@ -88,10 +93,8 @@ class Constants:
         """`E y**2` under each part of the marginal; NaN if the noise's variance is unknown."""
         problem, moments = self.problem, []
         for points, weights in self.marginal.parts:
-            variance = _variance(problem, points)
-            terms = weights * (
-                tabulate(problem.target, points) ** 2 + (np.nan if variance is None else variance)
-            )
+            variance = np.asarray(noise_variance(problem, points))
+            terms = weights * (tabulate(problem.target, points) ** 2 + variance)
             # An integral that still gains from the far tails of its law diverges.
             diverges = (
                 problem.dim == 1 and terms[:TAIL].sum() + terms[-TAIL:].sum() > 0.01 * terms.sum()
@@ -161,8 +164,3 @@ class Constants:
 
 def _singular_values(kernel: Spectral) -> np.ndarray:
     return np.arange(1.0, kernel.terms + 1) ** -float(kernel.decay)
-
-
-@jax.jit
-def _variance(problem: Problem, x: jax.Array) -> jax.Array | None:
-    return jax.vmap(problem.noise.variance)(x) if problem.noise else 0 * x[:, 0]

@@ -67,9 +67,7 @@ def _per_weight(
     if drift.dim > 1 or not isinstance(limit, CubeImage):
         return np.nan, 1, "estimate"
     ((points, masses),) = discretize(limit, 2**14).parts
-    density = np.histogram(
-        points[:, 0], 64, np.ravel(limit.bounds()), weights=masses, density=True
-    )[0]
+    density = np.histogram(points[:, 0], 64, weights=masses, density=True)[0]
     return omega * length * np.abs(density - np.roll(density, 1)).sum() / 2, 1, "estimate"
 
 

@@ -84,7 +84,7 @@ class Decomposition(Measure):
         assert shared
 
         def parts(values: Any, smoothed: Array, lam: Array, known: _AtSize) -> Array:
-            """`values(i)` holds `f_z` for each lam, and then `h = U S U* y`, at rule `i`'s points."""
+            """`values(i)` is `f_z` for each lam, then `h = U S U* y`, at rule `i`'s points."""
             pull = matmul(matmul(known.mean_weights * smoothed, shared.features), known.vectors)
             theta = matmul(pull[None] / (known.spectrum[None] + lam[:, None]), known.vectors.T)
 

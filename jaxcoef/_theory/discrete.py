@@ -112,7 +112,7 @@ def _weights(drift: Drift, times: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _move(drift: Contraction | Shift, points: jax.Array, weight: float) -> jax.Array:
+def _move(drift: Contraction | Shift, points: jax.Array, weight: jax.Array) -> jax.Array:
     return jax.vmap(drift.move, (0, None))(points, weight)
 
 

@@ -43,7 +43,7 @@ def seminorm(
 
 @in_float64
 def holder_norm(f: Any, s: float = 1.0, low: Any = 0.0, high: Any = 1.0) -> float:
-    """A numerical estimate, from below, of `sup|f| + |f|_s` for a function of one point of a box."""
+    """An estimate from below of `sup|f| + |f|_s`, for a function of one point of a box."""
     s = checks.parameter("s", s, EXPONENTS)
     corners = (
         np.ravel(checks.parameter(*named, max_ndim=1)) for named in (("low", low), ("high", high))
@@ -56,7 +56,7 @@ def holder_norm(f: Any, s: float = 1.0, low: Any = 0.0, high: Any = 1.0) -> floa
 
 
 def dual_norm(points: Any, weights: Any, s: float = 1.0) -> float:
-    """The largest `sum(weights * f(points))` with `sup|f| + |f|_s <= 1`: exact, by a linear program.
+    """The largest `sum(weights * f(points))` with `sup|f| + |f|_s <= 1`, by a linear program.
 
     Every pair of points is a constraint, so at most 400 distinct points are allowed, except in one
     dimension with `s = 1`, where neighbours suffice.

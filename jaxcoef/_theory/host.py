@@ -11,6 +11,7 @@ from .._core import checks
 from .._core.function import Function, Signature, wrap
 from .._kernels.algebra import Kernel
 from .._kernels.gram import gram_matrix
+from .._sampling.problem import Problem
 
 FLOAT = np.dtype(np.float64)
 Kind = Literal["exact", "upper bound", "estimate"]
@@ -69,6 +70,11 @@ def tabulate(function: Function, x: np.ndarray) -> np.ndarray:
 @jax.jit
 def _tabulate(function: Function, x: jax.Array) -> jax.Array:
     return jax.vmap(function)(x)
+
+
+@jax.jit
+def noise_variance(problem: Problem, x: jax.Array) -> jax.Array:
+    return jax.vmap(problem.noise.variance)(x) if problem.noise else 0 * x[:, 0]
 
 
 def of_a_point(function: Any, dim: int) -> Function:

@@ -19,7 +19,7 @@ from .._sampling.quadrature import integrate, pooled
 from .._solvers.base import Data, Job, Solver
 from .._solvers.dense import Dense
 from .._solvers.expansion import NotExpandableError
-from .._solvers.factors import Block
+from .._solvers.factors import Block, Sums
 from .._solvers.low_rank import LowRank
 from .host import require_dense
 
@@ -78,10 +78,10 @@ class KernelRidge(Measure):
         # The fit is phi @ w, where (mean(psi phi') + lam) w = mean(psi y).
         joined = experiment.factors[0].joined()
 
-        def sums(x: Array, y: Array, counted: Array) -> tuple:
+        def sums(x: Array, y: Array, counted: Array) -> Sums:
             return joined.sums(Block(x, counted[None], (counted * y)[None]))
 
-        def streamed(total: tuple, size: Array, lam: Array) -> Array:
+        def streamed(total: Sums, size: Array, lam: Array) -> Array:
             moments = joined.means(total, size)
             rank = len(moments.left) // 2
             w = _solve(moments.left[rank:, :rank], moments.cross[0, rank:], lam)

@@ -15,8 +15,7 @@ from .._sampling.quadrature import integrate, pooled
 from .._solvers.base import Data
 from .._solvers.dense import DenseRidge
 from .._solvers.factors import Block
-from .._solvers.operator import ridge_terms
-from .host import require_dense
+from .host import noise_variance, require_dense
 
 
 class NoiseAverage(Measure):
@@ -43,10 +42,10 @@ class NoiseAverage(Measure):
 
         def clean(x: Array) -> tuple[Array, Array]:
             target = jax.vmap(problem.target)(x)
-            return target, jax.vmap(problem.noise.variance)(x) if problem.noise else 0 * target
+            return target, noise_variance(problem, x)
 
         def norms(modes: Callable, gains: Array, signal: Array, spread: Array) -> Array:
-            """The fit is `modes @ (gains * (signal + noise))`, with noise of covariance `spread`."""
+            """The fit is `modes @ (gains * (signal + noise))`, the noise of covariance `spread`."""
 
             def by_rule(i: int) -> Array:
                 values, weights = modes(i), rules[i].weights
@@ -61,7 +60,7 @@ class NoiseAverage(Measure):
             return pooled(integrate(rules, by_rule)).reshape(2, -1) ** 2
 
         def whole(data: Data, lam: Array) -> Array:
-            system = DenseRidge(*ridge_terms(problem.kernel, data, store=True))
+            system = DenseRidge.of(problem.kernel, data)
             (u, s, vt), (target, variance) = system.svd(), clean(data.x)
             columns = vt.T * system.columns[:, None]
             return norms(

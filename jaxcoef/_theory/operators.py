@@ -106,7 +106,7 @@ class Operators:
         return float(np.linalg.norm(self._vector(f)))
 
     def source_norm(self, r: float, f: Any = None) -> float:
-        """`|L~**-r f|`, for the target by default; infinite if the sum shows no sign of converging."""
+        """`|L~**-r f|`, for the target by default; infinite if the sum does not converge."""
         vector = self.target if f is None else self._vector(f)
         coefficients, size = vector @ self.left, np.linalg.norm(vector)
         resolved = self.singular_values > 1e-12 * self.singular_values[0]

@@ -160,7 +160,7 @@ def operator_gap(problem: Problem | Operators, size: Any) -> np.ndarray:
 
 @in_float64
 def regularized(problem: Problem | Operators, lam: Any, size: int | None = None) -> Model:
-    """`f_{lam, rho}`; or with `size`, `f_{lam, mean rho}`, whose loss is under the mean marginal."""
+    """`f_{lam, rho}`; or with `size`, `f_{lam, mean rho}`, fitted under the mean marginal."""
     operators = _operators(problem)
     theta = _theta(operators, positive_lam(lam))
     if size is not None:

@@ -50,7 +50,7 @@ def theorem_7_schedule(r: float) -> Schedule:
 
 
 def spectral_schedule(r: float, decay: float = 2.0, scale: float = 1.0) -> Schedule:
-    """The best schedule for the true error of `spectral_problem`. It rests on an unproved expansion."""
+    """The best schedule for the true error of `spectral_problem`, by an unproved expansion."""
     q, b = min(_order(r), 1), checks.parameter("decay", decay, checks.POSITIVE)
     return Schedule(2 * b / (4 * b * q + 1), 2 * b * q / (4 * b * q + 1), scale)
 

@@ -1,4 +1,4 @@
-"""Other ways to the same coefficients. Each takes `(work, x, y, lams)`, and builds its own matrix."""
+"""Other ways to the same coefficients. Each builds its own matrix."""
 
 import functools
 
