@@ -102,7 +102,7 @@ def run(cases, seed):
                 print(
                     f"case {number}: {outcomes}, {ratio:.3g} times the stated accuracy", flush=True
                 )
-            if number % 2500 == 2499:
+            if number % 500 == 499:
                 # Each program holds memory maps, of which a process may have only so many.
                 jax.clear_caches()
     return tally, worst

@@ -11,6 +11,13 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 matplotlib.use("Agg")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _free_programs():
+    """Each compiled program holds memory maps, of which Linux allows a process only so many."""
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture
 def float32():
     with jax.enable_x64(False):

@@ -92,7 +92,9 @@ def test_the_command_keeps_its_progress_through_ctrl_c(start, tmp_path):
     assert "resumes" in process.stderr.read()
     (checkpoint,) = tmp_path.glob("*.checkpoint")
     done = jc.load(checkpoint).replicates
-    assert start(done + 1).wait() == 0
+    assert start(2).wait() == 0
+    assert jc.load(checkpoint).replicates == done
+    assert start(done + 1, "--force").wait() == 0
     assert sorted(entry.name for entry in tmp_path.iterdir()) == ["rates.npz", "rates.png"]
     np.testing.assert_allclose(
         jc.load(tmp_path / "rates.npz").errors, sweep(None, done + 1).errors, 1e-12
@@ -122,6 +124,16 @@ def test_a_saved_study_extends_without_redoing_or_losing_any(tmp_path, monkeypat
     assert seen == {4, 5, 6}
     np.testing.assert_array_equal(sweep(path, 2).errors, longer.errors[:2])
     np.testing.assert_array_equal(jc.load(path).errors, sweep(None, 7).errors)
+
+
+def test_a_key_in_a_closure_is_part_of_the_study(tmp_path):
+    def problem(seed):
+        key = jax.random.key(seed)
+        return oracles.problem(target=lambda x: jax.random.normal(key) * x[0])
+
+    sweep(tmp_path / "study.npz", 2, problem=problem(1))
+    with pytest.raises(ValueError, match=r"numbers in problem\.target"):
+        sweep(tmp_path / "study.npz", 2, problem=problem(2))
 
 
 def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):

@@ -69,6 +69,7 @@ def test_earlier_results_are_never_overwritten_unasked(tmp_path):
         (["--problem", f"{oracles.__file__}:KEY"], "no Problem"),
         (["--problem", f"{oracles.__file__}:wave"], "raised TypeError"),
         (["--out", "nowhere/rates"], "--out"),
+        (["--out", "a", "--checkpoint", "a.npz"], "must differ"),
         (["--processes", "2"], "go together"),
         (["--solver", "krylov"], "hours"),
         pytest.param(

@@ -161,6 +161,14 @@ def test_low_rank_is_not_assumed_past_one_odd_entry():
     assert_close(jc.fit(k.Precomputed(matrix), np.arange(2048), y, 1e-6).coef, expected, 1e-7)
 
 
+def test_large_float32_data_with_float64_on():
+    x, y = (array.astype(np.float32) for array in data(2048))
+    scale = np.float64(5)
+    coef = jc.fit(lambda x, u: jnp.exp(-scale * jnp.abs(x - u)), x, y, 1e-3, size=100).coef
+    assert coef.dtype == np.float32
+    assert_close(coef[:100], svd_coef(np.exp(-5 * np.abs(x - x.T))[:100, :100], y[:100], 1e-3), 1e-4)
+
+
 def test_many_outputs():
     x, y = data(200)[0], np.random.default_rng(0).standard_normal((200, 11))
     assert_close(jc.fit(SMOOTH, x, y, LAMS).coef, svd_coef(smooth(x, x), y, LAMS), 1e-7)
@@ -220,6 +228,13 @@ def test_ordinary_input_equals_clean_input():
 def test_bad_input_is_named(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jc.fit(**{"kernel": SMOOTH, "x": X, "y": Y, "lam": 1e-3} | change)
+
+
+@pytest.mark.usefixtures("float32")
+def test_predicting_at_nearby_points_in_float32():
+    near = np.array([0.3, 0.3001])
+    expected = smooth(near, X) @ svd_coef(smooth(X, X), Y, 1e-3)
+    assert_close(jc.fit(SMOOTH, X, Y, 1e-3)(near), expected, 1e-4)
 
 
 def test_wrong_dimension_names_both_shapes():

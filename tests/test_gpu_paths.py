@@ -25,9 +25,7 @@ def _as_on_a_gpu():
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(hardware, "device", lambda: card)
-        jax.clear_caches()
         yield
-    jax.clear_caches()
 
 
 @pytest.mark.parametrize(

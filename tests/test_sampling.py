@@ -146,6 +146,13 @@ def test_prefixes_and_dtypes_share_their_draws():
     assert len(np.unique(long[0])) == 40_000
 
 
+@pytest.mark.usefixtures("float32")
+def test_a_box_that_float32_cannot_resolve_is_refused():
+    far = m.Shift(m.Uniform(1e7, 1e7 + 8), 1, 0.5)
+    with pytest.raises(ValueError, match="casting the marginal"):
+        jc.expected_error(KEY, oracles.problem(marginal=far), 10, 0.1, 1)
+
+
 def test_drift_leaves_the_other_rows_as_they_are():
     plain, drifting = (
         jc.sample(KEY, oracles.problem(marginal=law), 3000)[1] for law in (None, oracles.DRIFT)

@@ -148,6 +148,16 @@ def test_population_functions():
     assert_close(limit, theory.regularization_error(operators, LAMS), 1e-8)
 
 
+def test_unresolved_population_values_are_refined_or_refused():
+    narrow = oracles.problem(k.Gaussian(0.003), UNIFORM)
+    finest = theory.regularization_error(theory.Operators(narrow, 1500), 1e-6)
+    assert theory.regularization_error(narrow, 1e-6) == pytest.approx(finest, 1e-3)
+    with pytest.raises(ValueError, match="not settled"):
+        theory.regularization_error(oracles.problem(k.Gaussian(1e-4), UNIFORM), 1e-9)
+    rotating = oracles.problem(marginal=m.Shift(UNIFORM, 0.3, 0.99, wrap=True))
+    assert theory.measure_error(rotating, 10, 1e-3) == 0
+
+
 def test_dual_and_holder_norms():
     assert theory.dual_norm([[0, 0], [3, 4]], [1, -1], 0.5) == pytest.approx(
         2 * 5**0.5 / (2 + 5**0.5)

@@ -14,6 +14,7 @@ from .._solvers.dense import Dense
 from .._solvers.krylov import Krylov
 from .._solvers.low_rank import LowRank
 from .._studies import devices
+from .._studies.result import load
 from .._studies.sweep import sweep
 from . import demo, options, report
 
@@ -60,6 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
     sizes = np.hstack(arguments.sizes or [2 ** np.arange(7, 21 if is_demo else 12)])
     lams = np.hstack(arguments.lams) if arguments.lams else demo.LAMS if is_demo else demo.GRID
     checkpoint = arguments.checkpoint or _own_checkpoint(arguments, stem)
+    if checkpoint.resolve() == Path(f"{stem}.npz").resolve():
+        raise ValueError(f"--checkpoint must differ from the output, {stem}.npz")
     if speaks:
         print(f"Device: {devices.describe()}, {arguments.dtype}", flush=True)
     study = sweep(
@@ -77,7 +80,12 @@ def run(arguments: argparse.Namespace) -> int:
     if speaks:
         stem = _stem(arguments.out, arguments.force)
         study.save(f"{stem}.npz")
-        if not arguments.checkpoint:
+        saved, held = (
+            next(iter(report.arms_of(s).values())).replicates for s in (study, load(checkpoint))
+        )
+        if held > saved:
+            print(f"Kept {checkpoint}, which holds {held} replicates")
+        elif not arguments.checkpoint:
             checkpoint.unlink()
         predictions = demo.predictions(study)
         print(f"\n{study!r}\n\n{report.exponents(study, predictions)}")

@@ -139,18 +139,23 @@ def points(name: str, value: Any) -> Any:
     return value.reshape(len(value), -1)
 
 
-def require_resolved(name: str, x: Any, dtype: np.dtype) -> None:
-    """Raise if concrete points are not finite, or if rounding them would lose their layout."""
+def require_resolved(name: str, x: Any, dtype: np.dtype, beside: Any = None) -> None:
+    """Raise if concrete points are not finite, or if rounding would lose their layout, among
+    themselves and with the points `beside` them."""
     require(name, x, FINITE)
-    if is_traced(x) or x.dtype.itemsize <= dtype.itemsize:
+    if is_traced(x, beside) or x.dtype.itemsize <= dtype.itemsize:
         return
     x = np.asarray(x)
-    spread = np.ptp(x, axis=0)
-    moved = np.abs(cast(x, dtype) - x).max(axis=0)
+    everything = x if beside is None else np.vstack([x, np.reshape(beside, (-1, x.shape[1]))])
+    require_spread(name, np.abs(cast(x, dtype) - x).max(axis=0), np.ptp(everything, axis=0), dtype)
+
+
+def require_spread(name: str, moved: Any, spread: Any, dtype: np.dtype) -> None:
+    moved, spread = np.broadcast_arrays(np.ravel(moved), np.ravel(spread))
     lost = (spread > 0) & (moved > _CAST_TOLERANCE * spread)
     if lost.any():
         raise ValueError(
-            f"casting {name} from {x.dtype} to {dtype} would move points by {moved[lost][0]:.3g}, "
+            f"casting {name} from float64 to {dtype} would move points by {moved[lost][0]:.3g}, "
             f"and their spread is {spread[lost][0]:.3g}; subtract their mean or use float64 "
             "(jax.config.update('jax_enable_x64', True))"
         )

@@ -70,7 +70,7 @@ def _is_lifted(equation: Any, position: int) -> bool:
     is_exponent = equation.primitive is primitives.pow_p and position == 1
     return (
         isinstance(atom, Literal)
-        and jnp.issubdtype(atom.aval.dtype, jnp.floating)
+        and jnp.issubdtype(equation.invars[position].aval.dtype, jnp.floating)
         and not is_exponent
     )
 
@@ -109,9 +109,14 @@ def _fingerprint(value: Any) -> Hashable:
     if isinstance(value, tuple):
         return tuple(map(_fingerprint, value))
     if isinstance(value, np.ndarray | jax.Array):
-        return value.shape, value.dtype, np.asarray(value).tobytes()
+        return value.shape, value.dtype, as_bytes(value)
     # A custom derivative rule is wrapped anew at each trace; its source location is stable.
     return value.debug_info.func_src_info if isinstance(value, WrappedFun) else value
+
+
+def as_bytes(array: Any) -> bytes:
+    is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
 
 
 def bind(equation: Any, inputs: list) -> list:

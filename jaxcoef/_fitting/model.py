@@ -55,7 +55,7 @@ class Model(eqx.Module):
                 f"x_new has shape {x_new.shape}, but the model was fitted on points of shape "
                 f"{self.centres.shape[-2:]}"
             )
-        checks.require_resolved("x_new", x_new, dtype)
+        checks.require_resolved("x_new", x_new, dtype, beside=self.centres)
         numbers = len(x_new) * (self.coef.size // self.centres.shape[-2])
         require_memory(numbers * dtype.itemsize, "predicting x_new", "pass it in parts")
         return in_own_precision(self, lambda: predict(self, checks.cast(x_new, dtype)), x_new)

@@ -33,8 +33,8 @@ def gram(kernel: KernelLike, x: Any, u: Any = None) -> Float[Array, "n m"]:
     if x.shape[1] != u.shape[1]:
         raise ValueError(f"x and u must have the same dimension, got {x.shape} and {u.shape}")
     dtype = checks.working_dtype(x, u)
-    checks.require_resolved("x", x, dtype)
-    checks.require_resolved("u", u, dtype)
+    checks.require_resolved("x", x, dtype, beside=u)
+    checks.require_resolved("u", u, dtype, beside=x)
     require_memory(
         len(x) * len(u) * dtype.itemsize,
         f"the Gram matrix of x and u, {len(x)} by {len(u)},",

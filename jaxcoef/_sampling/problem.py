@@ -74,7 +74,14 @@ def require_problem(problem: Any) -> Problem:
 
 
 def staged(problem: Problem, dtype: np.dtype) -> Problem:
-    return stage(problem, require_problem(problem).dim, dtype)
+    law: Any = require_problem(problem).marginal
+    while inner := getattr(law, "limit", None) or getattr(law, "base", None):
+        law = inner
+    if dtype.itemsize < 8 and hasattr(law, "low") and not checks.is_traced(law):
+        low, high = np.asarray(law.low), np.asarray(law.high)
+        moved = np.finfo(dtype).eps / 2 * np.maximum(np.abs(low), np.abs(high))
+        checks.require_spread("the marginal", moved, high - low, dtype)
+    return stage(problem, problem.dim, dtype)
 
 
 def sample_size(name: str, size: Any) -> int:

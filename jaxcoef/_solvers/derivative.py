@@ -60,7 +60,7 @@ def _powers(system: System, lam: Lams, count: int) -> Powers:
         for leaf in jax.tree.leaves((system, lam))
         if eqx.is_inexact_array(leaf) and leaf.size
     ]
-    total = jnp.nan_to_num(sum(entries)).astype(lam.dtype)
+    total = jnp.nan_to_num(jnp.stack([entry.astype(lam.dtype) for entry in entries]).sum())
     return powers + 0 * jnp.sqrt(jnp.abs(total - lax.stop_gradient(total))), status
 
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from .._core.function import Function
-from .._core.program import Program
+from .._core.program import Program, as_bytes
 
 Identity = dict[str, str]
 
@@ -41,7 +41,7 @@ def _entries(path: str, node: Any) -> Iterator[tuple[str, str]]:
 def _digest(*arrays: Any) -> str:
     digest = hashlib.sha256()
     for array in arrays:
-        digest.update(str(array.shape).encode() + np.asarray(array).tobytes())
+        digest.update(str(array.shape).encode() + as_bytes(array))
     return digest.hexdigest()[:16]
 
 

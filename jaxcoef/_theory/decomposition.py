@@ -13,8 +13,7 @@ from .._montecarlo.experiment import Experiment, Grid, Sizes
 from .._montecarlo.measure import Measure
 from .._sampling.quadrature import integrate, pooled
 from .._solvers.base import Data
-from .operators import Operators
-from .population import Population, regularization_error
+from .population import Population, operators_for, regularization_error
 
 
 class _AtSize(NamedTuple):
@@ -49,7 +48,7 @@ class Decomposition(Measure):
     def prepared(
         self, experiment: Experiment, sizes: np.ndarray, lams: np.ndarray
     ) -> "Decomposition":
-        population = Population(Operators(experiment.problem))
+        population = Population(operators_for(experiment.problem, lams))
         marginal, excess = population.marginal, population.marginal.excess(sizes)
         points = np.concatenate([part.points for part in marginal.parts])
         weights = [

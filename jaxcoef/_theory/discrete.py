@@ -13,7 +13,7 @@ import numpy as np
 from numpy.polynomial import chebyshev, legendre
 
 from .._sampling.drift import Contraction, Drift, Mixture, Shift
-from .._sampling.laws import CubeImage, Law, Marginal
+from .._sampling.laws import CubeImage, Law, Marginal, Uniform
 from .._sampling.markov import Markov
 from .._sampling.quadrature import draws, gauss_panels, graded_edges, image, sobol
 from .host import FLOAT
@@ -76,6 +76,8 @@ def discretize(marginal: Marginal, nodes: int) -> Discrete:
         shares = np.append(limit.limit, 0 * start.limit)
         return Discrete(limit.parts + start.parts, shares, mixed, settles and start.settles)
 
+    if isinstance(marginal, Shift) and marginal.wrap and isinstance(marginal.limit, Uniform):
+        return limit
     furthest = 1.0 if marginal.rate is None else float(marginal.rate) or 1.0
     grid = chebyshev.chebpts2(_POSITIONS)
     lagrange = np.linalg.inv(chebyshev.chebvander(grid, _POSITIONS - 1))

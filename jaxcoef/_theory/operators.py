@@ -43,6 +43,10 @@ def as_model(kernel: Kernel, centres: np.ndarray, coef: np.ndarray) -> Model:
     return Model(*fields, series=None)  # type: ignore[misc]
 
 
+def default_nodes(problem: Problem) -> int:
+    return 576 if require_problem(problem).dim == 1 else 2048
+
+
 class Operators:
     """`L_K f = integral of K(., u) f(u) d rho(u)`, its adjoint, and `L~ = L_K L_K*`.
 
@@ -59,8 +63,7 @@ class Operators:
 
     @in_float64
     def __init__(self, problem: Problem, nodes: int | None = None) -> None:
-        default = 576 if require_problem(problem).dim == 1 else 2048
-        nodes = default if nodes is None else checks.count("nodes", nodes, 64)
+        nodes = default_nodes(problem) if nodes is None else checks.count("nodes", nodes, 64)
         if nodes > 8192:
             raise ValueError(f"nodes must be at most 8192, got {nodes}")
         self.problem = staged(problem, FLOAT)

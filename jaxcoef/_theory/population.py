@@ -4,6 +4,7 @@ The features `F(x) = K(x, u) sqrt(w)` give `K~(x, v) = F(x) @ F(v)`. So `F(x) @ 
 `|theta|`, and each of these functions is a small ridge regression on `F`.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -15,9 +16,10 @@ from .._fitting.arguments import Arguments
 from .._fitting.model import Model
 from .._kernels.algebra import Adjoint
 from .._kernels.gram import gram_product
-from .._sampling.problem import Problem
+from .._sampling.laws import CubeImage
+from .._sampling.problem import Problem, require_problem
 from .host import in_float64, positive_lam, sizes_and_lams, table, tabulate
-from .operators import Operators, as_model
+from .operators import Operators, as_model, default_nodes
 
 _ROUNDING = 1e-14
 _product = jax.jit(gram_product)
@@ -103,38 +105,74 @@ def _theta(operators: Operators, lam: np.ndarray) -> np.ndarray:
     return s / (s**2 + lam[..., None]) * (operators.target @ operators.left) @ operators.right.T
 
 
-def _operators(problem: Problem | Operators) -> Operators:
-    return problem if isinstance(problem, Operators) else Operators(problem)
+def _settled(
+    problem: Problem | Operators, compute: Callable[[Operators], Any]
+) -> tuple[Operators, Any]:
+    """Operators with enough nodes that half as many give the same values, and those values."""
+    if isinstance(problem, Operators):
+        return problem, compute(problem)
+    law = require_problem(problem).marginal.settled()
+    nodes = default_nodes(problem)
+    # Only Gauss rules on a line converge fast enough for doubling to pay.
+    doublings, tolerance = (2, 5e-3) if law.dim == 1 and isinstance(law, CubeImage) else (0, 0.1)
+    coarse = compute(Operators(problem, nodes // 2))
+    for doubling in range(doublings + 1):
+        operators = Operators(problem, nodes * 2**doubling)
+        values = compute(operators)
+        rounding = 1e-11 * max(np.linalg.norm(operators.target), operators.singular_values[0])
+        if np.allclose(coarse, values, tolerance, rounding):
+            return operators, values
+        coarse = values
+    raise ValueError(
+        f"this value has not settled at {len(operators.nodes)} nodes; raise lam, or pass "
+        "theory.Operators(problem, nodes=...) and judge the convergence yourself"
+    )
 
 
+def operators_for(problem: Problem | Operators, lam: Any) -> Operators:
+    return _settled(problem, lambda operators: regularization_error(operators, lam))[0]
+
+
+@in_float64
 def singular_values(problem: Problem | Operators, count: int) -> np.ndarray:
     """The `count` largest singular values of `L_K` on L2(rho)."""
-    values = _operators(problem).singular_values
-    if checks.count("count", count) > len(values) // 4:
-        raise ValueError(
-            f"count must be at most {len(values) // 4}, a quarter of the nodes, got {count}; "
-            "pass Operators(problem, nodes=...) for more"
-        )
-    return values[:count]
+    count = checks.count("count", count)
+
+    def compute(operators: Operators) -> np.ndarray:
+        values = operators.singular_values[:count]
+        return np.pad(values, (0, count - len(values)), constant_values=np.nan)
+
+    values = _settled(problem, compute)[1]
+    if np.isnan(values).any():
+        raise ValueError(f"count must be at most the number of nodes, got {count}")
+    return values
 
 
+@in_float64
 def effective_dimension(problem: Problem | Operators, lam: Any) -> np.ndarray:
     """`sum(s**2 / (s**2 + lam))` over the singular values."""
-    squares = _operators(problem).singular_values ** 2
-    return (squares / (squares + positive_lam(lam)[..., None])).sum(-1)
+    lam = positive_lam(lam)[..., None]
+    return _settled(
+        problem, lambda o: (o.singular_values**2 / (o.singular_values**2 + lam)).sum(-1)
+    )[1]
 
 
+@in_float64
 def regularization_error(
     problem: Problem | Operators, lam: Any, *, rkhs: bool = False
 ) -> np.ndarray:
     """`|f_{lam, rho} - f_rho|`, in L2(rho) or in the RKHS of `K~`."""
-    lam, operators = positive_lam(lam)[..., None], _operators(problem)
-    s = operators.singular_values
-    terms = lam / (s**2 + lam) * (operators.target @ operators.left)
-    if not rkhs:
-        return np.linalg.norm(terms, axis=-1)
-    norms = np.linalg.norm(terms[..., : operators.rank] / s[: operators.rank], axis=-1)
-    return norms if np.isfinite(operators.source_norm(0.5)) else norms + np.inf
+    lam = positive_lam(lam)[..., None]
+
+    def compute(operators: Operators) -> np.ndarray:
+        s = operators.singular_values
+        terms = lam / (s**2 + lam) * (operators.target @ operators.left)
+        if not rkhs:
+            return np.linalg.norm(terms, axis=-1)
+        norms = np.linalg.norm(terms[..., : operators.rank] / s[: operators.rank], axis=-1)
+        return norms if np.isfinite(operators.source_norm(0.5)) else norms + np.inf
+
+    return _settled(problem, compute)[1]
 
 
 @in_float64
@@ -145,7 +183,7 @@ def measure_error(
 
     A list of sizes runs down the rows of the result, and `lam` along them.
     """
-    grid, population = sizes_and_lams(size, lam), Population(_operators(problem))
+    grid, population = sizes_and_lams(size, lam), Population(operators_for(problem, lam))
     theta = population.displacement(*grid)
     return np.linalg.norm(theta, axis=-1) if rkhs else population.norms(theta)
 
@@ -153,7 +191,8 @@ def measure_error(
 @in_float64
 def operator_gap(problem: Problem | Operators, size: Any) -> np.ndarray:
     """The norm, on the RKHS, of `L~` under the mean of the first marginals less `L~` itself."""
-    size, population = sizes_and_lams(size, 1.0)[0], Population(_operators(problem))
+    size = sizes_and_lams(size, 1.0)[0]
+    population = Population(_settled(problem, lambda operators: operators.singular_values[0])[0])
     gaps = np.tensordot(population.marginal.excess(size.ravel()), population.moments[0], 1)
     return np.abs(np.linalg.eigvalsh(gaps)).max(-1).reshape(size.shape)
 
@@ -161,7 +200,7 @@ def operator_gap(problem: Problem | Operators, size: Any) -> np.ndarray:
 @in_float64
 def regularized(problem: Problem | Operators, lam: Any, size: int | None = None) -> Model:
     """`f_{lam, rho}`; or with `size`, `f_{lam, mean rho}`, fitted under the mean marginal."""
-    operators = _operators(problem)
+    operators = operators_for(problem, lam)
     theta = _theta(operators, positive_lam(lam))
     if size is not None:
         population, grid = Population(operators), sizes_and_lams(checks.count("size", size), lam)
@@ -172,7 +211,7 @@ def regularized(problem: Problem | Operators, lam: Any, size: int | None = None)
 @in_float64
 def intermediate(problem: Problem | Operators, x: Any, y: Any, lam: Any) -> Model:
     """`g_{z, lam}` for the sample `z = (x, y)`. It splits the sample error into parts I and II."""
-    operators = _operators(problem)
+    operators = operators_for(problem, lam)
     population, marginal = Population(operators), operators.marginal
     x, y = (np.asarray(checks.real_array(*named), float) for named in (("x", x), ("y", y)))
     given = Arguments.checked(operators.problem.kernel, x, y.ravel(), lam, None)
