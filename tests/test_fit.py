@@ -166,7 +166,9 @@ def test_large_float32_data_with_float64_on():
     scale = np.float64(5)
     coef = jc.fit(lambda x, u: jnp.exp(-scale * jnp.abs(x - u)), x, y, 1e-3, size=100).coef
     assert coef.dtype == np.float32
-    assert_close(coef[:100], svd_coef(np.exp(-5 * np.abs(x - x.T))[:100, :100], y[:100], 1e-3), 1e-4)
+    assert_close(
+        coef[:100], svd_coef(np.exp(-5 * np.abs(x - x.T))[:100, :100], y[:100], 1e-3), 1e-4
+    )
 
 
 def test_many_outputs():

@@ -13,7 +13,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.fft
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -177,6 +176,8 @@ def _basis(box: Box, dtype: np.dtype, orders: tuple[int, ...], panels: int = 1) 
 
 def _spectra(kernel: Kernel, box: Box, dtype: np.dtype) -> tuple[list[np.ndarray], float]:
     """Per axis, the largest Chebyshev coefficient of each degree along lines through the box."""
+    import scipy.fft  # Slow to import.
+
     low, high = box
     angles = np.pi * (np.arange(_FIBRE_NODES) + 0.5) / _FIBRE_NODES
     others = low + (high - low) * np.concatenate(

@@ -60,7 +60,7 @@ def _tiled_lsqr(size):
         return np.concatenate([work.numpy(x[i : i + 32], x) @ v for i in range(0, size, 32)])
 
     operator = LinearOperator((size, size), product, product, dtype=float)
-    return timed(lambda: lsqr(operator, y, 1e-3**0.5 * size, atol=1e-7, btol=1e-7)[0], warm=False)
+    return timed(lambda: lsqr(operator, y, 1e-3**0.5 * size, atol=1e-8, btol=1e-8)[0], warm=False)
 
 
 def large():

@@ -110,7 +110,8 @@ def drivers():
         "the same with a checkpoint", timed(with_checkpoint)[0], ("without", plain), 1.02, True
     )
 
-    seconds, tuned = timed(lambda: jc.tune(KEY, problem, 4096, 256))
+    gaussian = smooth(1)._replace(builtin=jc.kernels.Gaussian(0.1)).problem()
+    seconds, tuned = timed(lambda: jc.tune(KEY, gaussian, 4096, 256))
     yield Row(
         "tune, T = 4096, 256 replicates",
         seconds,
