@@ -1,5 +1,6 @@
 """Checkpoints, with real processes, kills and devices."""
 
+import contextlib
 import errno
 import os
 import signal
@@ -85,9 +86,16 @@ def test_kill_on_three_devices_then_resume_on_one(start, tmp_path):
 
 
 def test_the_command_keeps_its_progress_through_ctrl_c(start, tmp_path):
+    # A child would inherit an ignored SIGINT, as in a background job.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = start(10**6)
+    signal.signal(signal.SIGINT, inherited)
     wait_for_parts(tmp_path, process)
-    process.send_signal(signal.SIGINT)
+    # Python drops an interrupt that lands in a garbage collector's callback, and JAX has one.
+    for _ in range(3):
+        process.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(8)
     assert process.wait() == 130
     assert "resumes" in process.stderr.read()
     (checkpoint,) = tmp_path.glob("*.checkpoint")

@@ -18,7 +18,7 @@ def keep_positive(optimizer: "optax.GradientTransformation") -> "optax.GradientT
     Example:
         >>> import jaxcoef as jc, optax
         >>> optimizer, lam = jc.keep_positive(optax.adam(0.1)), 1e-6
-        >>> step, _ = optimizer.update(1.0, optimizer.init(lam), lam)
+        >>> step, _ = optimizer.update(1e6, optimizer.init(lam), lam)
         >>> f"{optax.apply_updates(lam, step):.2e}"
         '9.05e-07'
     """
