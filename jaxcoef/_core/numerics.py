@@ -47,6 +47,17 @@ def norm(value: Array, axis: int = -1) -> Array:
     return scale.squeeze(axis) * safe_sqrt(jnp.square(value * (1 / scale)).sum(axis))
 
 
+def chebyshev_sum(coefficients: Array, z: Array) -> Array:
+    """`sum(coefficients[k] * T_k(z))`, by Clenshaw's recurrence."""
+
+    def step(last: tuple[Array, Array], coefficient: Array) -> tuple[tuple[Array, Array], None]:
+        return (coefficient + 2 * z * last[0] - last[1], last[0]), None
+
+    zero = jnp.zeros_like(z)
+    (first, second), _ = lax.scan(step, (zero, zero), coefficients[1:], reverse=True, unroll=32)
+    return coefficients[0] + z * first - second
+
+
 def sin_pi(z: Array) -> Array:
     """sin(pi z), exact to rounding.
 

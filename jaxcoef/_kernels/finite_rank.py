@@ -9,11 +9,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from .._core.checks import POSITIVE, Number, count, default_dtype, parameter
 from .._core.function import Function, Signature, wrap
-from .._core.numerics import sin_pi
+from .._core.numerics import chebyshev_sum, sin_pi
 from .algebra import Factored, Features, Kernel, Point, Scalar
 from .radial import per_dimension
 
@@ -108,13 +107,6 @@ class CosineSeries(eqx.Module):
     coefficients: Number
 
     def __call__(self, x: Point) -> Scalar:
-        cosine = sin_pi(x[0] + 0.5)
-
-        # Clenshaw's recurrence needs one cosine, not one a term.
-        def step(last: tuple[Scalar, Scalar], c: Scalar) -> tuple[tuple[Scalar, Scalar], None]:
-            return (c + 2 * cosine * last[0] - last[1], last[0]), None
-
-        zero = jnp.zeros_like(cosine)
-        terms = jnp.asarray(self.coefficients, x.dtype)
-        (first, second), _ = lax.scan(step, (zero, zero), terms, reverse=True, unroll=32)
-        return cosine * first - second
+        # As a Chebyshev series it needs one cosine, not one a term.
+        terms = jnp.pad(jnp.asarray(self.coefficients, x.dtype), (1, 0))
+        return chebyshev_sum(terms, sin_pi(x[0] + 0.5))

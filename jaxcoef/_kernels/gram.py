@@ -55,6 +55,7 @@ def gram_matrix(kernel: Kernel, x: Points, u: Points) -> Float[Array, "n m"]:
     )
 
 
+@jax.jit
 def gram_product(
     kernel: Kernel, x: Points, u: Points, coefficients: Float[Array, "m *k"]
 ) -> Float[Array, "n *k"]:

@@ -89,7 +89,8 @@ def _tile_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     if [tangent.shape for tangent in moving] != [()]:
         return sparse_jvp(_tile, primals, tangents)
     unit = jax.tree.map(lambda t: jnp.ones_like(t) if t is moving[0] else t, tangents)
-    value, slope = sparse_jvp(_tile, primals, unit)
+    value = gram_tile(*primals)
+    slope = once(lambda: sparse_jvp(_tile, primals, unit)[1], value.shape, value.dtype)
     return value, slope * moving[0].astype(slope.dtype)
 
 
@@ -126,7 +127,7 @@ def _apply(equation: Any, inputs: list) -> list[_Value]:
         columns = [[value.coordinate(i) for value in values] for i in range(length)]
         output = equation.outvars[0].aval
         if primitive.name in _ELEMENTWISE:
-            return [_Value([bind(equation, column)[0] for column in columns], _BOTH)]
+            return [_Value([_bind(equation, column, values)[0] for column in columns], _BOTH)]
         if primitive in (primitives.reduce_sum_p, primitives.dot_general_p) and output.shape == ():
             terms = [functools.reduce(operator.mul, column) for column in columns]
             return [_Value(sum(terms[1:], terms[0]).astype(output.dtype), _BOTH)]
@@ -137,4 +138,29 @@ def _apply(equation: Any, inputs: list) -> list[_Value]:
         return [
             _Value(once(lambda: bind(equation, arrays)[0], output.shape, output.dtype), depends_on)
         ]
-    return [_Value(array, depends_on) for array in bind(equation, arrays)]
+    return [_Value(array, depends_on) for array in _bind(equation, arrays, values)]
+
+
+def _bind(equation: Any, inputs: list, values: list[_Value]) -> list:
+    """The operation, in a form that spares each pair a division."""
+    output = equation.outvars[0].aval if len(equation.outvars) == 1 else None
+    if output and jnp.issubdtype(output.dtype, jnp.floating):
+        # XLA does the same to a constant, but a user's numbers reach it as arguments.
+        if equation.primitive is primitives.div_p and not values[1].depends_on:
+            return [lax.mul(inputs[0], lax.reciprocal(inputs[1]))]
+        if equation.primitive is primitives.max_p:
+            return [_maximum(*inputs)]
+    return bind(equation, inputs)
+
+
+@jax.custom_jvp
+def _maximum(a: Array, b: Array) -> Array:
+    return lax.max(a, b)
+
+
+@_maximum.defjvp
+def _maximum_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """JAX's own rule divides, to share the slope at a tie."""
+    a, b = primals
+    share = jnp.where(a == b, 0.5, (a > b).astype(a.dtype))
+    return _maximum(a, b), share * tangents[0] + (1 - share) * tangents[1]

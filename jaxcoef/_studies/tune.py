@@ -12,6 +12,7 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from .._core import checks
+from .._core.numerics import chebyshev_sum
 from .._fitting.positive import keep_positive
 from .._fitting.select import kernel_scale
 from .._montecarlo.errors import expected_error
@@ -161,16 +162,9 @@ def _descend(series: jax.Array, start: jax.Array, rate: jax.Array) -> jax.Array:
 
     optimizer = optax.rprop(1.0, min_step_size=0.0, max_step_size=1.0)
 
-    def error(position: jax.Array) -> jax.Array:
-        def clenshaw(last: tuple, coefficient: jax.Array) -> tuple[tuple, None]:
-            return (coefficient + 2 * position * last[0] - last[1], last[0]), None
-
-        (first, second), _ = jax.lax.scan(clenshaw, (0 * position,) * 2, series, reverse=True)
-        return first - position * second
-
     def step(state: tuple, _: None) -> tuple[tuple, jax.Array]:
         position, memory = state
-        change, memory = optimizer.update(jax.grad(error)(position), memory)
+        change, memory = optimizer.update(jax.grad(chebyshev_sum, 1)(series, position), memory)
         return (jnp.clip(position + rate * change, -1, 1), memory), position
 
     return jax.lax.scan(step, (start, optimizer.init(start)), length=_LAM_STEPS)[1]
