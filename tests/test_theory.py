@@ -201,6 +201,18 @@ def test_bounds_match_their_formulas():
         bounds.theorem_7(size, lam)
 
 
+def test_a_drift_at_rate_zero_is_no_drift():
+    still = jc.marginals.Mixture(jc.marginals.Uniform(), jc.marginals.Uniform(0, 0.2), 0.0)
+    first, second = (
+        theory.Bounds(theory.spectral_problem(0.75, terms=4, marginal=marginal), 0.75)
+        for marginal in (still, None)
+    )
+    assert first.theorem_12(100, 0.1) == pytest.approx(
+        second.theorem_12(100, 0.1) * first.constants.M / second.constants.M
+    )
+    assert first.theorem_7(100, 0.1) > first.theorem_12(100, 0.1)
+
+
 SLOW = m.Mixture(UNIFORM, m.Uniform(0, 0.2), schedule=lambda t: 1 / t)
 # E y^2 is finite under the limit, and infinite under every earlier marginal.
 SPIKE = oracles.problem(

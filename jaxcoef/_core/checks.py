@@ -17,6 +17,8 @@ from .numerics import poison
 
 # A Python float, a NumPy array or a JAX array: a parameter as its user gave it.
 Number = Any
+# The lowest and the highest corner.
+Box = tuple[np.ndarray, np.ndarray]
 
 # Rounding may move a point by this fraction of the points' spread.
 _CAST_TOLERANCE = 1e-5

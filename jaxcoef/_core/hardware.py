@@ -2,6 +2,10 @@
 
 import functools
 import os
+import re
+import resource
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -27,7 +31,20 @@ def on_cpu() -> bool:
 
 @functools.cache
 def host_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """The machine's memory, or the part that a container, a batch job or `ulimit` allows."""
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(limit for limit in [physical, *limits, *cgroup_limits(Path("/"))] if limit > 0)
+
+
+def cgroup_limits(root: Path) -> Iterator[int]:
+    """The caps of this process's control group and of those around it. macOS has none."""
+    for listing in root.glob("proc/self/cgroup"):
+        for version_1, group in re.findall(r"^\d+:(memory)?:/(.*)", listing.read_text(), re.M):
+            name = "memory.limit_in_bytes" if version_1 else "memory.max"
+            for folder in Path(group), *Path(group).parents:
+                caps = (root / "sys/fs/cgroup" / version_1 / folder).glob(name)
+                yield from (int(cap) for file in caps if (cap := file.read_text()) != "max\n")
 
 
 def memory() -> int:
@@ -42,6 +59,11 @@ def free_memory() -> int:
 def tile_rows(row_length: int) -> int:
     """Rows per tile: a CPU's tile should stay in cache, a GPU's should outlast a launch."""
     return max(8, (2**19 if on_cpu() else 2**26) // row_length)
+
+
+def power_of_two(limit: float) -> int:
+    """The largest within the limit, or 1. A size so rounded seldom changes and recompiles."""
+    return 1 << max(int(limit).bit_length() - 1, 0)
 
 
 def require_memory(needed: float, what: str, remedy: str) -> None:

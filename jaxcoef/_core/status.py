@@ -11,6 +11,8 @@ from .checks import is_traced
 
 
 class Status(enum.IntEnum):
+    """The codes in `model.status` and `study.status`. `OK` is 0."""
+
     OK = 0
     BAD_ARGUMENT = enum.auto()
     NOT_FINITE = enum.auto()
@@ -22,10 +24,12 @@ class Status(enum.IntEnum):
 
     @property
     def advice(self) -> str:
+        """What went wrong, and what to change."""
         return _ADVICE[self]
 
 
 _ADVICE = {
+    Status.OK: "nothing failed",
     Status.BAD_ARGUMENT: "lam must be positive and finite, and size within the sample",
     Status.NOT_FINITE: (
         "the kernel, the data, the target or a schedule gave a NaN, infinite or invalid value"

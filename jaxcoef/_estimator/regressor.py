@@ -16,7 +16,6 @@ from .._kernels.radial import Gaussian
 from . import search
 
 _FLOAT = np.dtype(float)
-_predict = jax.jit(gram_product)
 
 
 class CoefficientRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -60,6 +59,7 @@ class CoefficientRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Choose whatever is None, and fit. `y` has shape `(T,)` or `(T, m)`."""
         if not (callable(self.kernel) or self._is("rbf") or self._is("precomputed")):
             raise ValueError(
                 f"kernel must be 'rbf', 'precomputed' or a function, got {self.kernel!r}"
@@ -100,6 +100,7 @@ class CoefficientRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
+        """For "precomputed", `X` holds the kernel between new points and the training points."""
         check_is_fitted(self)
         X = validate_data(self, X, dtype=float, reset=False)
         if self._is("precomputed"):
@@ -107,7 +108,7 @@ class CoefficientRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         with jax.enable_x64(True):
             kernel = _staged(Gaussian(self.width_) if self._is("rbf") else self.kernel, X)
             points = map(search.padded, [(X - self._offset) / self._scale, self.centres_])
-            values = _predict(kernel, *points, search.padded(self.dual_coef_, "constant"))
+            values = gram_product(kernel, *points, search.padded(self.dual_coef_, "constant"))
         return np.asarray(values)[: len(X)] + self.intercept_
 
     def _is(self, name: str) -> bool:

@@ -20,9 +20,10 @@ from .._sampling.laws import support
 from .._sampling.problem import Problem, require_problem, sample_size, staged
 from .._sampling.quadrature import integrate, pooled
 from .._solvers.base import Job, Solver
-from .._solvers.default import admit, resolve, smallest
+from .._solvers.default import resolve, smallest
 from .._solvers.low_rank import LowRank
-from .experiment import Experiment, lanes, limit_rules, over_replicates, set_up
+from . import cost
+from .experiment import Experiment, limit_rules, over_replicates, set_up
 
 
 def l2_error(problem: Problem, model: Model) -> Float[Array, "*lam"]:
@@ -85,17 +86,16 @@ def expected_error(
         raise TypeError("size is traced, so max_size must give a static bound on it")
     capacity = sample_size("size", size) if max_size is None else sample_size("max_size", max_size)
     size = checks.size_up_to(capacity, size, "max_size")
-    job = Job(
-        capacity, problem.dim, dtype, smallest(lam), 1, checks.count("replicates", replicates)
-    )
+    replicates = checks.count("replicates", replicates)
+    job = Job(capacity, problem.dim, dtype, smallest(lam), replicates=replicates, lams=lam.size)
     solver = resolve(solver, problem.kernel, job)
-    admit(solver, job)
+    cost.admit_replicates(problem, solver, job)
     if isinstance(solver, LowRank):
         box = None if checks.is_traced(problem.marginal) else support(problem.marginal)
         solver = solver.prepared(problem.kernel, box, job, exact_coef=False)
 
     def call(solver: Solver) -> _Mean:
-        plan = _Plan(capacity, job.replicates, lanes(solver, job))
+        plan = _Plan(capacity, replicates, cost.lanes(problem, solver, job))
         return _expected_error(plan, key, problem, solver, size, checks.cast(lam, dtype))
 
     mean = refining(call, solver, problem.kernel)
@@ -118,7 +118,7 @@ class _Mean(NamedTuple):
 def _expected_error(
     plan: _Plan, key: Array, problem: Problem, solver: Solver, size: Array, lam: Array
 ) -> _Mean:
-    experiment = set_up(problem, solver, lam.dtype, reversible=True)
+    experiment = set_up(problem, solver, lam.dtype, reversible=True).in_lanes(plan.lanes)
     mean = _mean_error(plan, experiment, lam.ravel(), key, size)
     return _Mean(mean.value.reshape(lam.shape), mean.status.reshape(lam.shape))
 

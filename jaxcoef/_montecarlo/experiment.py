@@ -1,5 +1,6 @@
 """The errors of one replicate. `expected_error`, `sweep` and `tune` all come here."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +12,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._core import hardware
 from .._core.numerics import einsum, nonzero, poison
 from .._core.status import Status, first_failure, flag
 from .._core.transforms import map_lanes
@@ -20,7 +20,7 @@ from .._kernels.gram import gram_product
 from .._sampling.laws import CubeImage
 from .._sampling.problem import Problem, draw
 from .._sampling.quadrature import Norms, Rule, integrate, pooled, quadrature
-from .._solvers.base import Data, Job, Solver
+from .._solvers.base import Data, Solver
 from .._solvers.factors import Block, Factors, Sums, accumulate
 from .._solvers.low_rank import LowRank
 
@@ -48,6 +48,11 @@ class Experiment(eqx.Module):
     tables: list[list[Float[Array, "nodes rank"]]]
     # Reverse-mode derivatives need loops of fixed length, which cost what `capacity` costs.
     reversible: bool = eqx.field(static=True)
+    # How many replicates run at once, and so share the device.
+    lanes: int = eqx.field(static=True, default=1)
+
+    def in_lanes(self, lanes: int) -> "Experiment":
+        return dataclasses.replace(self, lanes=lanes)
 
     def run(self, key: Array, sizes: Sizes, lams: Grid, capacity: int) -> Outcome:
         """One sample, fitted at each of the increasing `sizes`, none above `capacity`."""
@@ -106,7 +111,7 @@ class Experiment(eqx.Module):
     ) -> Any:
         """`use(totals, size, input)` at each size, for the totals of `sums(x, y, counted)` over
         the sample's blocks. One pass serves all sizes."""
-        rows = min(self.factors[0].block_rows, capacity)
+        rows = min(self.factors[0].block_rows(self.lanes), capacity)
 
         def segment(start: Array, stop: Array) -> Any:
             def block(number: Array) -> Any:
@@ -166,12 +171,3 @@ def over_replicates(
 ) -> Any:
     """`run` on the key of each replicate."""
     return map_lanes(lambda replicate: run(jax.random.fold_in(key, replicate)), replicates)
-
-
-def lanes(solver: Solver, job: Job) -> int:
-    """Replicates to run at once. A CPU is fastest with one, which stays in its cache."""
-    if hardware.on_cpu():
-        return 1
-    return int(
-        np.clip(hardware.free_memory() / 2 // solver.memory(job), 1, min(job.replicates, 1024))
-    )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy import special
 
-from .._core.checks import FINITE, POSITIVE, Domain, Number, count, parameter
+from .._core.checks import FINITE, POSITIVE, Box, Domain, Number, count, parameter
 from .._core.function import Function, Signature, wrap
 from .._kernels.algebra import Point
 from .beta import beta_quantile
@@ -181,7 +181,7 @@ def require_marginal(name: str, value: Any) -> Marginal:
     return value
 
 
-def support(marginal: Marginal) -> tuple[np.ndarray, np.ndarray] | None:
+def support(marginal: Marginal) -> Box | None:
     """`bounds` on the host, for concrete parameters."""
     with jax.core.eval_context():
         bounds = marginal.bounds()

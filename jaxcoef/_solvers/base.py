@@ -60,6 +60,7 @@ class Job(NamedTuple):
     smallest_lam: float
     outputs: int = 1
     replicates: int = 1
+    lams: int = 1
 
 
 class Solver(eqx.Module):

@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._core.checks import Box
 from .._core.hardware import tile_rows
 from .._core.numerics import einsum, matmul
 from .._core.transforms import map_rows
@@ -25,8 +26,6 @@ from .chebyshev import Chebyshev, Coefficients
 from .factors import ChebyshevFactors
 from .moments import FLOOR
 from .series import ChebyshevSeries
-
-Box = tuple[np.ndarray, np.ndarray]
 
 MAX_DIM = 3
 MAX_TERMS = 6400

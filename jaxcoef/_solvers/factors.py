@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._core.hardware import on_cpu
+from .._core.hardware import on_cpu, power_of_two
 from .._core.numerics import einsum, matmul
 from .._core.status import Status, first_failure, flag
 from .._kernels.algebra import Factored, Kernel
@@ -50,11 +50,18 @@ class Factors(eqx.Module):
 
     @property
     @abc.abstractmethod
-    def block_rows(self) -> int: ...
+    def row_length(self) -> int:
+        """Roughly how many numbers `sums` holds for each point."""
 
     @abc.abstractmethod
     def joined(self) -> "Factors":
         """Factors whose `phi` is this `phi` followed by `psi`, for the moments between the two."""
+
+    def block_rows(self, lanes: int = 1) -> int:
+        """A CPU's block should stay in cache. A GPU's, over all lanes, should outlast a launch."""
+        if on_cpu():
+            return max(256, min(4096, 2**20 // self.row_length))
+        return max(256, power_of_two(2**27 / (max(self.row_length, 32) * lanes)))
 
     def means(self, sums: Sums, size: Array) -> Moments:
         return self.moments(jax.tree.map(lambda total: total / size.astype(total.dtype), sums))
@@ -91,8 +98,8 @@ class ExactFactors(Factors):
         return Moments(sums.squares[0], sums.squares[1], sums.cross)
 
     @property
-    def block_rows(self) -> int:
-        return _block_rows(len(self.phi.coefficients))
+    def row_length(self) -> int:
+        return len(self.phi.coefficients)
 
     def joined(self) -> Factors:
         return exact_factors(
@@ -137,21 +144,15 @@ class ChebyshevFactors(Factors):
         )
 
     @property
-    def block_rows(self) -> int:
+    def row_length(self) -> int:
         orders = self.phi.basis.orders
-        return _block_rows((2 * max(orders)) ** max(len(orders) - 1, 1))
+        return (2 * max(orders)) ** max(len(orders) - 1, 1)
 
     def joined(self) -> Factors:
         both = ChebyshevSeries(
             jnp.hstack([self.phi.coefficients, self.psi.coefficients]), self.phi.basis
         )
         return ChebyshevFactors(both, both, self.smallest_lam)
-
-
-def _block_rows(row_length: int) -> int:
-    if on_cpu():
-        return max(256, min(4096, 2**20 // row_length))
-    return max(256, min(2**18, 2**24 // row_length))
 
 
 def accumulate(term: Callable[[Array], Any], count: Array | int) -> Any:

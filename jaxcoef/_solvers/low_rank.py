@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from .._core import checks
+from .._core.checks import Box
 from .._core.function import stage
 from .._core.hardware import on_cpu
 from .._core.numerics import nonzero, norm
@@ -19,7 +20,7 @@ from .._core.transforms import split_rows
 from .._kernels.algebra import Kernel, KernelLike, as_kernel
 from .base import Data, Job, Solution, Solver
 from .derivative import Lams
-from .expansion import Box, Expansion, NotExpandableError, expand_rough, expand_smooth, factorize
+from .expansion import Expansion, NotExpandableError, expand_rough, expand_smooth, factorize
 from .factors import Block, Factors, accumulate, exact_factors
 from .series import Series
 
@@ -155,7 +156,7 @@ class LowRank(Solver):
 
     def memory(self, job: Job) -> float:
         terms = math.prod(self.expansions[0].basis.orders) if self.expansions else 1024
-        return (3.0 * terms**2 + (2**22 if on_cpu() else 2**26)) * job.dtype.itemsize
+        return (3.0 * terms**2 + (2**22 if on_cpu() else 2**18)) * job.dtype.itemsize
 
     def seconds(self, job: Job) -> float:
         nanoseconds = 1e5 + 300.0 * job.size
@@ -189,9 +190,9 @@ def _checked_box(box: Any) -> tuple[tuple[float, ...], ...]:
 
 def _fit(factors: Factors, data: Data, lam: Lams) -> tuple[Array, Series, Array]:
     weights = [data.counted] if data.weights is None else [data.weights, data.counted]
-    x = split_rows(data.x, factors.block_rows)
+    x = split_rows(data.x, factors.block_rows())
     counts, weighted_y = (
-        split_rows(columns, factors.block_rows, "constant")
+        split_rows(columns, factors.block_rows(), "constant")
         for columns in (jnp.stack(weights, 1), data.y * weights[0][:, None])
     )
     sums = accumulate(lambda i: factors.sums(Block(x[i], counts[i].T, weighted_y[i].T)), len(x))

@@ -15,8 +15,10 @@ from jax.sharding import Mesh, PartitionSpec
 
 from .._core import hardware
 
-# Batches that one call can run in turn. How many it does run is not part of the program.
-SLOTS = 32
+
+def slots(lanes: int) -> int:
+    """Batches that one call can run in turn. How many it does run is not part of the program."""
+    return max(32 // lanes, 1)
 
 
 def local_devices() -> tuple[Any, ...]:
@@ -61,9 +63,9 @@ def in_threads(function: Callable[[Any], Any], items: Iterable, threads: int) ->
 def run_replicates(
     batch: Callable[..., Any], arguments: Any, replicates: np.ndarray, lanes: int
 ) -> Any:
-    """`batch(arguments, numbers)` for up to `SLOTS * lanes` replicates a device, as NumPy."""
+    """`batch(arguments, numbers)` for up to `slots(lanes)` batches a device, as NumPy."""
     devices = local_devices()
-    numbers = np.zeros((SLOTS, len(devices) * lanes), np.uint32)
+    numbers = np.zeros((slots(lanes), len(devices) * lanes), np.uint32)
     used = -(-len(replicates) // numbers.shape[1])
     numbers[:used] = np.resize(replicates, numbers[:used].shape)
     outputs = _run(batch, devices, arguments, numbers, used)
@@ -85,7 +87,9 @@ def _run(
             return jax.tree.map(lambda stack, leaf: stack.at[slot].set(leaf), outputs, new)
 
         shapes = jax.eval_shape(call, arguments, numbers[0])
-        empty = jax.tree.map(lambda leaf: jnp.zeros((SLOTS, *leaf.shape), leaf.dtype), shapes)
+        empty = jax.tree.map(
+            lambda leaf: jnp.zeros((len(numbers), *leaf.shape), leaf.dtype), shapes
+        )
         return lax.fori_loop(0, used, fill, empty)
 
     if len(devices) == 1:

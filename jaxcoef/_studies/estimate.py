@@ -25,6 +25,7 @@ class Estimate:
 
     @property
     def replicates(self) -> int:
+        """How many there are."""
         return len(self.values)
 
     @cached_property
@@ -44,6 +45,7 @@ class Estimate:
 
     @property
     def median(self) -> np.ndarray:
+        """Of shape `(sizes, lams)`."""
         return self.quantiles(0.5)
 
     def quantiles(self, q: Any) -> np.ndarray:

@@ -9,12 +9,12 @@ import numpy as np
 
 from .._core import checks
 from .._core.function import Function
-from .._core.hardware import on_cpu
+from .._montecarlo import cost
 from .._montecarlo.experiment import Experiment, set_up
 from .._sampling.laws import support
 from .._sampling.problem import Problem, require_problem, sample_size, staged
 from .._solvers.base import Job, Solver
-from .._solvers.default import admit, require_solver
+from .._solvers.default import require_solver
 from .._solvers.dense import Dense
 from .._solvers.expansion import NotExpandableError, expand_like
 from .._solvers.krylov import Krylov
@@ -43,14 +43,21 @@ class Method(NamedTuple):
             return set_up(self.problem, self.solver, self.dtype, reversible=False)
 
     def job(self, size: int, lams: np.ndarray, replicates: int = 1) -> Job:
-        return Job(int(size), self.problem.dim, self.dtype, float(lams.min()), 1, replicates)
+        return Job(
+            int(size),
+            self.problem.dim,
+            self.dtype,
+            float(lams.min()),
+            1,
+            replicates,
+            lams.shape[-1],
+        )
 
     def seconds(self, size: int, lams: np.ndarray) -> float:
-        """For one replicate. A fit that is not streamed must also be evaluated at every node."""
-        pairs = (
-            0 if isinstance(self.solver, LowRank) else float(size) * min(self.problem.nodes, 8192)
-        )
-        return self.solver.seconds(self.job(size, lams)) + pairs * (2e-9 if on_cpu() else 2e-11)
+        return cost.seconds(self.problem, self.solver, self.job(size, lams))
+
+    def admit(self, size: int, lams: np.ndarray, replicates: int = 1, why: str = "") -> None:
+        cost.admit_replicates(self.problem, self.solver, self.job(size, lams, replicates), why)
 
 
 def choose(problem: Problem, size: int, lam: Any) -> Solver:
@@ -63,9 +70,8 @@ def choose(problem: Problem, size: int, lam: Any) -> Solver:
         raise TypeError("choose probes the kernel, so problem and lam must be concrete, not traced")
     sizes, lams = np.array([sample_size("size", size)]), np.reshape(np.asarray(lam), (1, -1))
     with jax.core.eval_context():
-        return plan([problem], sizes, lams, None, checks.default_dtype(), 1, widen=False)[0][
-            0
-        ].solver
+        [[method]] = plan([problem], sizes, lams, None, checks.default_dtype(), 1, widen=False)
+    return method.solver
 
 
 def plan(
@@ -97,7 +103,7 @@ def plan(
                 methods.append(quadratic)
         for index in np.argsort(-sizes):
             method, why = methods[index], candidate if isinstance(candidate, str) else ""
-            admit(method.solver, method.job(sizes[index], lams[index], replicates), why)
+            method.admit(sizes[index], lams[index], replicates, why)
         plans.append(methods)
     return plans
 
@@ -192,6 +198,6 @@ def stronger(method: Method, refined: Method | None, size: int, lams: np.ndarray
     exact = method._replace(solver=Krylov() if isinstance(method.solver, LowRank) else Dense())
     for option in sorted(filter(None, [exact, refined]), key=lambda m: m.seconds(size, lams)):
         with contextlib.suppress(ValueError):
-            admit(option.solver, option.job(size, lams))
+            option.admit(size, lams)
             return option
     return None

@@ -45,6 +45,7 @@ class Sweep(Estimate):
 
     @property
     def ok(self) -> np.ndarray:
+        """Whether each of `errors` met its tolerance."""
         return ~np.isnan(self.values)
 
     @property
@@ -177,10 +178,12 @@ class Comparison(Mapping[str, Sweep]):
 
     @property
     def sizes(self) -> np.ndarray:
+        """Of shape `(sizes,)`."""
         return next(iter(self.values())).sizes
 
     @property
     def lams(self) -> np.ndarray:
+        """Of shape `(sizes, lams)`."""
         return next(iter(self.values())).lams
 
     @property
@@ -190,10 +193,12 @@ class Comparison(Mapping[str, Sweep]):
 
     @property
     def mean(self) -> np.ndarray:
+        """Of shape `(problems, sizes, lams)`."""
         return np.stack([arm.mean for arm in self.values()])
 
     @property
     def stderr(self) -> np.ndarray:
+        """The standard error of `mean`."""
         return np.stack([arm.stderr for arm in self.values()])
 
     def difference(self, first: Any, second: Any) -> Estimate:

@@ -11,7 +11,8 @@ import numpy as np
 from .._core.function import stage as staged
 from .._core.numerics import poison
 from .._core.status import Status
-from .._montecarlo.experiment import Experiment, lanes, over_replicates
+from .._montecarlo import cost
+from .._montecarlo.experiment import Experiment, over_replicates
 from .._montecarlo.measure import Measure
 from .._solvers.low_rank import LowRank
 from . import devices
@@ -51,6 +52,7 @@ class _Program:
 
     def __call__(self, arguments: tuple, replicates: jax.Array) -> Batch:
         experiment, measures, key, sizes, lams = arguments
+        experiment = experiment.in_lanes(len(replicates))
 
         def one(key: jax.Array) -> Batch:
             def run(lams: jax.Array) -> Any:
@@ -105,7 +107,7 @@ class _Stage:
             return [replicates]
         width = self.lanes * len(devices.local_devices())
         batches = -(-len(replicates) // width)
-        calls = -(-batches // (devices.SLOTS * self.workers)) * self.workers
+        calls = -(-batches // (devices.slots(self.lanes) * self.workers)) * self.workers
         step = -(-batches // calls) * width
         return [replicates[start : start + step] for start in range(0, len(replicates), step)]
 
@@ -180,7 +182,7 @@ class Runner:
         if id(method.solver) not in self._experiments:
             self._experiments[id(method.solver)] = method.experiment()
         experiment = self._experiments[id(method.solver)]
-        job = method.job(capacity, lams, self._replicates)
+        job = method.job(capacity, lams, -(-self._replicates // jax.device_count()))
         with method.precision():
             measures = tuple(
                 staged(m, method.problem.dim, method.dtype).prepared(experiment, sizes, lams)
@@ -194,8 +196,8 @@ class Runner:
             indices,
             _Program(capacity, self._slopes, SOLVER_NAMES.index(name)),
             arguments,
-            lanes(method.solver, job),
-            devices.workers(method.solver.memory(job)),
+            cost.lanes(method.problem, method.solver, job),
+            devices.workers(cost.memory(method.problem, method.solver, job)),
         )
 
 

@@ -12,7 +12,7 @@ from .._sampling.laws import Uniform, support
 from .._sampling.problem import Problem, require_problem, staged
 from .convergence import convergence
 from .discrete import TAIL, discretize
-from .holder import EXPONENTS, Box, probes, seminorm
+from .holder import EXPONENTS, probes, seminorm
 from .host import FLOAT, Constant, in_float64, noise_variance, table, tabulate
 from .operators import Operators
 
@@ -44,7 +44,7 @@ class Constants:
         self.given, self.problem = require_problem(problem), staged(problem, FLOAT)
         self.marginal = discretize(self.problem.marginal, 2048)
         points = np.concatenate([part.points for part in self.marginal.parts])
-        self.box: Box = support(self.problem.marginal) or (points.min(0), points.max(0))
+        self.box = support(self.problem.marginal) or (points.min(0), points.max(0))
 
     @cached_property
     @in_float64
@@ -135,6 +135,7 @@ class Constants:
 
     @cached_property
     def operators(self) -> Operators:
+        """The problem's `Operators`, at their default nodes."""
         return Operators(self.problem)
 
     @property

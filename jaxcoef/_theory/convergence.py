@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from .._core.checks import Box
 from .._sampling.drift import Contraction, Drift, Mixture, Shift
 from .._sampling.laws import CubeImage, Law, Marginal, Uniform
 from .._sampling.markov import Markov
 from .discrete import discretize, weights
-from .holder import Box, binned_dual_norm
+from .holder import binned_dual_norm
 from .host import Constant, Kind
 
 _NONE = Constant(0.0, "exact"), Constant(0.0, "exact")
@@ -28,7 +29,7 @@ def convergence(marginal: Marginal, box: Box, s: float) -> tuple[Constant, Const
     ):
         return _UNKNOWN
     factor, power, kind = _per_weight(marginal, omega, s)
-    if factor == 0:
+    if factor == 0 or marginal.rate == 0:
         return _NONE
     if marginal.schedule is None:
         return Constant(factor, kind), Constant(float(marginal.rate) ** power, "exact")

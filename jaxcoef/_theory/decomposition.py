@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -43,7 +44,10 @@ class Decomposition(Measure):
     `g_z - f_{lam, mean rho}`; and "measure" and "regularization", which no sample changes.
     """
 
-    shared: _Shared | None = None
+    shared: _Shared | None
+
+    def __init__(self) -> None:
+        self.shared = None
 
     def prepared(
         self, experiment: Experiment, sizes: np.ndarray, lams: np.ndarray
@@ -74,7 +78,7 @@ class Decomposition(Measure):
                 "regularization": regularization_error(population.operators, lams),
             },
         )
-        return Decomposition(_Shared(*shared))
+        return eqx.tree_at(lambda m: m.shared, self, _Shared(*shared), is_leaf=lambda n: n is None)
 
     def __call__(
         self, experiment: Experiment, key: Array, sizes: Sizes, lams: Grid, capacity: int

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from .._core import checks
+from .._core.checks import Box
 from .._solvers.expansion import spread
 from .host import in_float64, of_a_point, tabulate
 
-Box = tuple[np.ndarray, np.ndarray]
 EXPONENTS = checks.Domain("in (0, 1]", lambda v: (v > 0) & (v <= 1))
 
 _MOST_POINTS = 400

@@ -57,10 +57,10 @@ class KernelRidge(Measure):
         return eqx.tree_at(lambda m: m.experiment, self, experiment, is_leaf=lambda n: n is None)
 
     def __call__(
-        self, _: Experiment, key: Array, sizes: Sizes, lams: Grid, capacity: int
+        self, main: Experiment, key: Array, sizes: Sizes, lams: Grid, capacity: int
     ) -> dict[str, Grid]:
-        experiment = self.experiment
-        assert experiment
+        assert self.experiment
+        experiment = self.experiment.in_lanes(main.lanes)
         kernel, rules = experiment.problem.kernel, experiment.rules
 
         def whole(data: Data, lam: Array) -> Array:

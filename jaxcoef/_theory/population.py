@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 
 from .._core import checks
@@ -22,7 +21,6 @@ from .host import in_float64, positive_lam, sizes_and_lams, table, tabulate
 from .operators import Operators, as_model, default_nodes
 
 _ROUNDING = 1e-14
-_product = jax.jit(gram_product)
 
 
 class Population:
@@ -60,7 +58,7 @@ class Population:
     def features(self, x: Any) -> np.ndarray:
         """`F(x)`, in `basis`."""
         weighted = self.operators.root[:, None] * self.basis
-        return np.asarray(_product(self._kernel, x, self.operators.nodes, weighted))
+        return np.asarray(gram_product(self._kernel, x, self.operators.nodes, weighted))
 
     @cached_property
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
@@ -218,10 +216,10 @@ def intermediate(problem: Problem | Operators, x: Any, y: Any, lam: Any) -> Mode
     lam, (excess,) = given.lam[..., None], marginal.excess(np.array([given.size]))
     # g = (h - F theta) / lam, where h = U S U* y and theta is the ridge regression of h on F.
     smoothed = (
-        np.asarray(_product(Adjoint(given.kernel), given.x, given.x, given.y)) / given.size**2
+        np.asarray(gram_product(Adjoint(given.kernel), given.x, given.x, given.y)) / given.size**2
     )
     points, weights = marginal.measure(marginal.limit + excess)
-    pull = weights * np.asarray(_product(given.kernel, points, given.x, smoothed))
+    pull = weights * np.asarray(gram_product(given.kernel, points, given.x, smoothed))
     spectrum, vectors = population.spectra(excess)
     theta = pull @ population.features(points) @ vectors / (spectrum + lam) @ vectors.T
     coef = np.concatenate([smoothed + 0 * lam, -operators.root * (theta @ population.basis.T)], -1)
