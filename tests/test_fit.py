@@ -73,6 +73,25 @@ def test_scale_of_y_in_float32(solver):
         assert_close(fitted, expected * scale, 1e-4)
 
 
+@EXACT
+def test_a_zero_matrix_serves_a_small_lam(solver, float32):
+    model = jc.fit(1e-3 * SMOOTH, X, Y, 1e-11, weights=np.zeros(40), solver=solver)
+    np.testing.assert_array_equal(model.coef, 0)
+
+
+@EVERY
+def test_a_kernel_near_underflow_is_right_or_flagged(solver, float32):
+    fit, served = jax.jit(jc.fit), 0
+    if isinstance(solver, LowRank):
+        solver = solver.prepare(SMOOTH, X, LAMS[1:])
+    for scale in 10.0 ** -np.arange(10, 19, 0.25):
+        model = fit(scale * SMOOTH, X, Y, scale**2 * LAMS[1:], solver=solver)
+        for coef, lam in zip(model.coef[model.ok], LAMS[1:][np.asarray(model.ok)], strict=True):
+            assert_close(scale * np.asarray(coef), svd_coef(smooth(X, X), Y, lam), 1e-3)
+            served += 1
+    assert served > 30
+
+
 def test_offset_in_x():
     x, y = np.arange(8), Y[:8]
     near, far = (jc.fit(k.Gaussian(1), offset + x, y, 0.01) for offset in (0.0, 1.7e9))

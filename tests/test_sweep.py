@@ -95,7 +95,7 @@ def test_low_rank_is_chosen_unasked_and_gives_every_size_in_one_pass():
 
 
 def test_float32_and_lanes_agree_with_float64(study, monkeypatch):
-    monkeypatch.setattr("jaxcoef._studies.runner.lanes", lambda solver, job: 3)
+    monkeypatch.setattr("jaxcoef._montecarlo.cost.lanes", lambda *_: 3)
     single = jc.sweep(KEY, oracles.problem(), SIZES, NAMED, 5, dtype="float32")
     assert single.errors.dtype == np.float32
     np.testing.assert_allclose(single.errors, study.errors, 1e-3)
@@ -132,7 +132,7 @@ def test_running_out_of_memory_halves_the_batch(study, monkeypatch):
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
         return run(program, arguments, replicates, lanes)
 
-    monkeypatch.setattr("jaxcoef._studies.runner.lanes", lambda solver, job: 4)
+    monkeypatch.setattr("jaxcoef._montecarlo.cost.lanes", lambda *_: 4)
     monkeypatch.setattr(devices, "run_replicates", cramped)
     again = jc.sweep(KEY, oracles.problem(), SIZES, NAMED, 5, slopes=True)
     assert set(widths) == {4, 2, 1}

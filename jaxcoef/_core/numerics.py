@@ -36,6 +36,11 @@ def nonzero(value: Array) -> Array:
     return jnp.where(value == 0, 1, value)
 
 
+def underflow(dtype: Any) -> float:
+    """Below this, a number is too small to hide the loss of a term that was flushed to 0."""
+    return float(jnp.finfo(dtype).tiny / jnp.finfo(dtype).eps)
+
+
 def safe_sqrt(value: Array) -> Array:
     """A square root whose derivative at 0 is 0."""
     return jnp.where(value == 0, 0, jnp.sqrt(nonzero(value)))

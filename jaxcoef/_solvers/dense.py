@@ -1,5 +1,7 @@
 """The fit by one factorization of the whole matrix."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -56,7 +58,7 @@ class DenseRidge(Ridge):
             return u, s, vt
 
         def symmetric() -> tuple[Array, Array, Array]:
-            s, u = one_at_a_time_on_cpu(jnp.linalg.eigh, matrix)
+            s, u = one_at_a_time_on_cpu(partial(jnp.linalg.eigh, symmetrize_input=False), matrix)
             return u, s, u.T
 
         skew = jnp.abs(matrix - matrix.T) > 4 * jnp.finfo(matrix.dtype).eps * jnp.abs(matrix)

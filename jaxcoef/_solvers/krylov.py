@@ -131,9 +131,13 @@ class _KrylovRidge(Ridge):
             lambda: use_with(form, len(form.left) + 8),
         )
 
+    def _scale(self, lam: Lams) -> tuple[Array, Array]:
+        """A divisor that gives `A` the norm 1, and the status of each `lam`."""
+        norm = self.norm()
+        return nonzero(norm), self.status(norm, lam)
+
     def _powers(self, lam: Lams, count: int) -> Powers:
-        norm = nonzero(self.norm())
-        status = self.status(norm, lam)
+        norm, status = self._scale(lam)
         mu, threshold = _stopping_rule(lam / norm**2, status)
         directions, lengths = map_lanes(_normalize, self.weighted_y())
 
@@ -176,17 +180,19 @@ class _KrylovRidge(Ridge):
         return any_in_batch(~(skew <= 32 * jnp.finfo(norm.dtype).eps * norm))
 
     def _inverse(self, values: Path, lam: Lams) -> Path:
-        norm = nonzero(self.norm())
+        norm, status = self._scale(lam)
         rows = values.reshape(-1, values.shape[-1])
 
         # Each right-hand side needs a run of its own: the basis grown from y does not serve it.
-        def column(g: Vector, lam: Lams) -> Vector:
-            (g, length), rule = _normalize(g), _stopping_rule(lam / norm**2, self.status(norm, lam))
-            powers, converged = self._golub_kahan(norm, g, None, *rule, 1, len(rows))
+        def column(g: Vector, mu: Lams, threshold: Lams) -> Vector:
+            g, length = _normalize(g)
+            powers, converged = self._golub_kahan(norm, g, None, mu, threshold, 1, len(rows))
             return poison(powers[0, 0] * (length / norm**2), converged[0])
 
-        lams = jnp.repeat(lam, values.shape[1])[:, None]
-        return _in_lanes(column, rows, lams).reshape(values.shape)
+        rule = (
+            jnp.repeat(v, values.shape[1])[:, None] for v in _stopping_rule(lam / norm**2, status)
+        )
+        return _in_lanes(column, rows, *rule).reshape(values.shape)
 
     def _golub_kahan(
         self,

@@ -7,7 +7,7 @@ coefficient of centre `u` is then `psi(u) @ t / T`, and the fitted function is `
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.numerics import einsum, matmul, nonzero
+from .._core.numerics import einsum, matmul, nonzero, underflow
 from .._core.status import Status, first_failure, flag
 from .._core.transforms import one_at_a_time_on_cpu
 from .derivative import Lams, Path, Powers, System
@@ -41,6 +41,7 @@ class Moments(System):
         finite = jnp.isfinite(scale) & jnp.isfinite(self.cross).all()
         status = first_failure(
             flag(~finite | jnp.isnan(eigenvalues).any(), Status.NOT_FINITE),
+            flag(lam < underflow(lam.dtype), Status.BELOW_PRECISION),
             flag(lam < FLOOR[lam.dtype.itemsize] * scale, Status.BELOW_EXPANSION),
         )
         return jnp.stack(path[1:]), status

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._core.hardware import tile_rows
-from .._core.numerics import matmul, nonzero
+from .._core.numerics import matmul, nonzero, underflow
 from .._core.status import Status, first_failure, flag
 from .._core.transforms import scan_tiles, split_rows
 from .._kernels.algebra import Adjoint, Kernel, Product
@@ -131,9 +131,11 @@ class Ridge(System):
         return jnp.sqrt(self.gram.squares(self.weights, self.columns**2))
 
     def status(self, norm: Array, lam: Lams) -> Int[Array, " lams"]:
+        # A norm of 0 may be a sum of squares that each underflowed.
+        lost = underflow(lam.dtype) * jnp.where(norm == 0, float(len(self.columns)) ** 2, 1)
         return first_failure(
             flag(~(jnp.isfinite(norm) & jnp.isfinite(self.y).all()), Status.NOT_FINITE),
-            flag(lam < FLOOR[lam.dtype.itemsize] * norm**2, Status.BELOW_PRECISION),
+            flag(lam < FLOOR[lam.dtype.itemsize] * norm**2 + lost, Status.BELOW_PRECISION),
         )
 
 
