@@ -32,15 +32,23 @@ ROUGH = [
     lambda w: k.Holder(0.5, w),
     lambda w: k.Custom(lambda x, u: jnp.sign(x[0] - u[0]) * jnp.exp(-jnp.abs(x - u).sum() / w)),
 ]
+SOLVERS = [None, Dense(), Krylov(store=False), LowRank()]
+
+
+def structure(rng):
+    """What a case compiles for."""
+    solver = rng.choice(len(SOLVERS), p=[0.6, 0.25, 0.12, 0.03])
+    low_rank = isinstance(SOLVERS[solver], LowRank)
+    rows = 2048 if SOLVERS[solver] is None and rng.random() < 0.02 else 300
+    family = rng.integers(len(SMOOTH if low_rank else SMOOTH + ROUGH))
+    return solver, rows, family, 1 if low_rank else rng.choice([1, 4]), rng.integers(2)
 
 
 def case(rng):
     """The outcome for each lam, and the worst error as a fraction of the stated accuracy."""
-    dtype = rng.choice([np.float64, np.float32])
-    solver = rng.choice([None, Dense(), Krylov(store=False), LowRank()], p=[0.6, 0.25, 0.12, 0.03])
+    solver, rows, family, dim, is_double = structure(rng)
+    solver, dtype = SOLVERS[solver], np.float64 if is_double else np.float32
     low_rank = isinstance(solver, LowRank)
-    rows = 2048 if solver is None and rng.random() < 0.01 else 300
-    dim = 1 if low_rank else rng.choice([1, 4])
     size = round(rows ** rng.random()) if rows == 300 else rng.integers(1000, rows)
     x_unit, y_unit, k_unit = 10.0 ** rng.uniform([-3, -10, -3], [3, 10, 3])
 
@@ -61,7 +69,7 @@ def case(rng):
         (a * unit).astype(dtype) for a, unit in ((x, x_unit), (y, y_unit), (weights, 1))
     )
     width = x_unit * dim**0.5 * 10 ** rng.uniform(-1.3, 0.3)
-    kernel = k_unit * rng.choice(SMOOTH if low_rank else SMOOTH + ROUGH)(width)
+    kernel = k_unit * (SMOOTH + ROUGH)[family](width)
 
     table = np.asarray(jc.gram(kernel, x.astype(float), x[:rows].astype(float)))[:, :size]
     mu = ORDINARY[dtype] ** rng.uniform(-0.1, 1.6, 4)
@@ -79,7 +87,7 @@ def case(rng):
     model = _fit(kernel, x[:rows], y, lams, weights=weights, size=size, solver=solver)
     misses = np.abs(np.asarray(model(x)) - expected)
     seen = np.flatnonzero(weights[:size])
-    scale = np.maximum(np.abs(expected).max(1), np.abs(y[:size]).max())
+    scale = np.maximum(np.abs(expected).max(1), np.abs(y[:size]).max() or 1e-30)
     # Below the ordinary range, the SVD itself is only that accurate on the points that it has seen.
     worst = np.where(mu >= ORDINARY[dtype], misses.max(1), misses[:, seen].max(1, initial=0))
     ratios, ok = worst / (scale * ACCURACY[dtype]), np.asarray(model.ok)
@@ -93,8 +101,10 @@ _fit = jax.jit(jc.fit)
 
 def run(cases, seed):
     tally, worst = collections.Counter(), 0.0
+    # Cases that share a program run together, so that it compiles once.
+    order = sorted(range(cases), key=lambda n: structure(np.random.default_rng([seed, n])))
     with jax.enable_x64(True):
-        for number in range(cases):
+        for done, number in enumerate(order, 1):
             outcomes, ratio = case(np.random.default_rng([seed, number]))
             tally.update(outcomes)
             worst = max(worst, ratio)
@@ -102,7 +112,7 @@ def run(cases, seed):
                 print(
                     f"case {number}: {outcomes}, {ratio:.3g} times the stated accuracy", flush=True
                 )
-            if number % 500 == 499:
+            if done % 100 == 0:
                 # Each program holds memory maps, of which a process may have only so many.
                 jax.clear_caches()
     return tally, worst

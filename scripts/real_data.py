@@ -63,16 +63,6 @@ def accuracy(name, splits, rows):
     )
 
 
-def speed():
-    x, y = (array[:2000] for array in load("co2"))
-    seconds = []
-    for model in CoefficientRegressor(), tuned_kernel_ridge(x, penalties=35):
-        started = time.perf_counter()
-        model.fit(x, y)
-        seconds.append(time.perf_counter() - started)
-    print(f"T = 2000, 11 by 35 grid: {seconds[0]:.1f} s cold, GridSearchCV {seconds[1]:.1f} s")
-
-
 def memory():
     x, y = load("randhie")
     started = time.perf_counter()
@@ -83,13 +73,13 @@ def memory():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    everything = ["memory", "speed", "engel", "diabetes", "co2", "randhie"]
+    everything = ["memory", "engel", "diabetes", "co2", "randhie"]
     parser.add_argument("names", nargs="*", default=everything)
     parser.add_argument("--splits", type=int, default=20)
     parser.add_argument("--rows", type=int, default=600, help="the most rows to fit on")
     arguments = parser.parse_args()
     for name in arguments.names:
-        if name in ("memory", "speed"):
-            globals()[name]()
+        if name == "memory":
+            memory()
         else:
             accuracy(name, arguments.splits, arguments.rows)

@@ -107,16 +107,33 @@ def large():
     )
 
 
-def _first(name, *arguments):
-    work, key = (smooth(1) if name != "rough" else rough(10)), jax.random.key(0)
-
-    def call():
-        if name == "fit":
-            return jc.fit(work.builtin, *work.data(1024), LAMS)
-        return jc.sweep(key, work.problem(), np.geomspace(*arguments).astype(int), LAMS, 2)
-
+def _compilation(call):
     cold, warm = (timed(call, 1e-9, warm=False)[0] for _ in range(2))
     return (cold - warm,)
+
+
+def _first_fit(size, dtype):
+    x, y = (array.astype(dtype) for array in smooth(1).data(size))
+    return _compilation(lambda: jc.fit(smooth(1).builtin, x, y, LAMS))
+
+
+def _first_sweep(name, sizes):
+    problem = (smooth(1) if name == "smooth" else rough(10)).problem()
+    return _compilation(lambda: jc.sweep(jax.random.key(0), problem, sizes, LAMS, 2))
+
+
+def _first_call(name):
+    work, key = smooth(1), jax.random.key(0)
+    problem = work._replace(builtin=jc.kernels.Gaussian(0.1)).problem()
+    calls = {
+        "gradient of expected_error": lambda: jax.grad(jc.expected_error, 3)(
+            key, problem, 1024, 1e-3, 4
+        ),
+        "tune": lambda: jc.tune(key, problem, 4096, 16).lam,
+        "select": lambda: jc.select(work.builtin, *work.data(1024)).lam,
+        "theory.measure_error": lambda: jc.theory.measure_error(problem, [128, 4096], LAMS),
+    }
+    return _compilation(calls[name])
 
 
 def _command(*words):
@@ -127,14 +144,15 @@ def _command(*words):
 
 
 def cold():
-    yield Row("first fit, compilation", alone(_first, "fit")[0], limit=2)
+    for size, dtype in (64, "float64"), (1024, "float64"), (4096, "float64"), (4096, "float32"):
+        seconds = alone(_first_fit, size, dtype)[0]
+        yield Row(f"first fit, T = {size}, {dtype}, compilation", seconds, limit=2)
     for name, top in ("smooth", 2**20), ("rough", 2**11):
         for count in 5, 40:
-            yield Row(
-                f"first sweep, {name}, {count} sizes, compilation",
-                alone(_first, name, 2**7, top, count)[0],
-                limit=6,
-            )
+            seconds = alone(_first_sweep, name, np.geomspace(2**7, top, count).astype(int))[0]
+            yield Row(f"first sweep, {name}, {count} sizes, compilation", seconds, limit=6)
+    for name in "gradient of expected_error", "tune", "select", "theory.measure_error":
+        yield Row(f"first {name}, compilation", alone(_first_call, name)[0])
     base, ours = (
         min(_command("-c", f"import {names}") for _ in range(7))
         for names in ("jax, equinox", "jaxcoef")

@@ -59,6 +59,9 @@ def sweeps():
             target,
             note=note,
         )
+        single, set_up, rounded = per_replicate(work.problem(), sizes, replicates, dtype="float32")
+        note = f"{set_up}; by {rounded.solvers[-1]}; {checked(rounded.errors, study.errors, 1e-3)}"
+        yield Row("the same in float32", single, ("float64", each), note=note)
 
     each, set_up, _ = per_replicate(smooth(1).problem(), 2 ** np.arange(7, 21), 128)
     draws = ("drawing alone", timed(lambda: only_draws(KEY, 2**20))[0])
