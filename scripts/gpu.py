@@ -16,6 +16,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")
 import jax
 import jax.numpy as jnp
 import numpy as np
+from benchmarks import peers
 from benchmarks.report import HEADER, Row, line
 from benchmarks.tools import LAMS, checked, rough, smooth, timed
 
@@ -55,37 +56,61 @@ def batched(toy, with_torch):
     work, (size, replicates, few) = rough(10), (64, 4, 2) if toy else (2048, 1000, 16)
     seconds = timed(lambda: jc.sweep(KEY, work.problem(), [size], LAMS, replicates), 1e-9)[0]
     x, y = map(np.stack, zip(*(work.data(size, seed=seed) for seed in range(few)), strict=True))
-    expected = np.asarray(jc.fit(work.builtin, x[0], y[0], LAMS).coef)
+    name, theirs = fastest_peer(work, x, y, with_torch)
+    yield Row(
+        f"sweep, {work.name}, {replicates} of T = {size}",
+        seconds,
+        (name, theirs * replicates / few),
+        10,
+        note=f"the peer's fits alone, scaled up from {few}",
+    )
+
+
+def fits(toy, with_torch):
+    for work in [] if toy else [smooth(1), rough(10)]:
+        x, y = work.data(4096)
+        seconds = timed(functools.partial(jc.fit, work.builtin, x, y, LAMS), 0.2)[0]
+        peer = fastest_peer(work, x[None], y[None], with_torch and work.dim > 1)
+        yield Row(f"fit, {work.name}, T = 4096, 32 λ", seconds, peer, 2)
+
+
+def fastest_peer(work, x, y, with_torch):
+    """The fastest dense solve of a batch of samples, each checked against our own."""
+    size, expected = x.shape[1], np.asarray(jc.fit(work.builtin, x[0], y[0], LAMS).coef)
+    x, y = jax.device_put((x, y))
 
     @jax.jit
     @jax.vmap
-    def dense(x, y):
+    def eigh(x, y):
         s, u = jnp.linalg.eigh(jax.vmap(lambda a: jax.vmap(lambda b: work.plain(a, b))(x))(x))
         return (s * (y @ u))[None] / (s[None] ** 2 + LAMS[:, None] * size**2) @ u.T
 
-    peers = {"jit(vmap(eigh))": lambda: dense(x, y)}
+    @jax.jit
+    def cholesky(x, y):
+        def one(x, y):
+            return jax.vmap(lambda lam: peers.cholesky(work.plain, x, y, lam[None])[0])(LAMS)
+
+        return jax.lax.map(lambda sample: one(*sample), (x, y))
+
+    rivals = {"jit(vmap(eigh))": lambda: eigh(x, y)}
+    # Batched LAPACK can deadlock on a CPU.
+    if jax.default_backend() == "gpu":
+        rivals["jit(vmap(Cholesky))"] = lambda: cholesky(x, y)
     if with_torch:
-        peers["torch.linalg.eigh"] = lambda: _torch_eigh(x, y, work.builtin.width)
+        rivals["torch.linalg.eigh"] = lambda: _torch_eigh(x, y, work.builtin.width)
     times = {}
-    for name, peer in peers.items():
-        times[name], coef = timed(peer, 1e-9)
+    for name, rival in rivals.items():
+        times[name], coef = timed(rival, 1e-9)
         checked(coef[0], expected)
-    name = min(times, key=times.get)
-    note = f"the peer's fits alone, scaled up from {few}"
-    yield Row(
-        f"sweep, rough, {replicates} of T = {size}",
-        seconds,
-        (name, times[name] * replicates / few),
-        10,
-        note=note,
-    )
+    return min(times.items(), key=lambda item: item[1])
 
 
 def _torch_eigh(x, y, width):
     import torch
 
     x, y, lams = (
-        torch.tensor(a, device="cuda" if torch.cuda.is_available() else "cpu") for a in (x, y, LAMS)
+        torch.tensor(np.array(a), device="cuda" if torch.cuda.is_available() else "cpu")
+        for a in (x, y, LAMS)
     )
     s, u = torch.linalg.eigh((1 - torch.cdist(x, x, p=1) / width).clamp(min=0))
     gains = s[:, None] / (s[:, None] ** 2 + lams[:, None] * x.shape[1] ** 2)
@@ -132,6 +157,7 @@ def rows(toy, with_torch):
             accuracy(toy),
             streaming(toy),
             batched(toy, with_torch),
+            fits(toy, with_torch),
             bandwidth(toy),
             matrix_free(toy),
         ):

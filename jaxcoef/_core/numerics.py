@@ -52,15 +52,15 @@ def norm(value: Array, axis: int = -1) -> Array:
     return scale.squeeze(axis) * safe_sqrt(jnp.square(value * (1 / scale)).sum(axis))
 
 
-def chebyshev_sum(coefficients: Array, z: Array) -> Array:
-    """`sum(coefficients[k] * T_k(z))`, by Clenshaw's recurrence."""
+def chebyshev_sum(coefficients: Any, z: Array) -> Array:
+    """`sum(coefficients[k - 1] * T_k(z))` from `k = 1`, by Clenshaw's recurrence."""
 
     def step(last: tuple[Array, Array], coefficient: Array) -> tuple[tuple[Array, Array], None]:
         return (coefficient + 2 * z * last[0] - last[1], last[0]), None
 
-    zero = jnp.zeros_like(z)
-    (first, second), _ = lax.scan(step, (zero, zero), coefficients[1:], reverse=True, unroll=32)
-    return coefficients[0] + z * first - second
+    zero, terms = jnp.zeros_like(z), jnp.asarray(coefficients, z.dtype)
+    (first, second), _ = lax.scan(step, (zero, zero), terms, reverse=True, unroll=32)
+    return z * first - second
 
 
 def sin_pi(z: Array) -> Array:

@@ -108,5 +108,4 @@ class CosineSeries(eqx.Module):
 
     def __call__(self, x: Point) -> Scalar:
         # As a Chebyshev series it needs one cosine, not one a term.
-        terms = jnp.pad(jnp.asarray(self.coefficients, x.dtype), (1, 0))
-        return chebyshev_sum(terms, sin_pi(x[0] + 0.5))
+        return chebyshev_sum(self.coefficients, sin_pi(x[0] + 0.5))

@@ -164,7 +164,8 @@ def _descend(series: jax.Array, start: jax.Array, rate: jax.Array) -> jax.Array:
 
     def step(state: tuple, _: None) -> tuple[tuple, jax.Array]:
         position, memory = state
-        change, memory = optimizer.update(jax.grad(chebyshev_sum, 1)(series, position), memory)
+        slope = jax.grad(chebyshev_sum, 1)(series[1:], position)
+        change, memory = optimizer.update(slope, memory)
         return (jnp.clip(position + rate * change, -1, 1), memory), position
 
     return jax.lax.scan(step, (start, optimizer.init(start)), length=_LAM_STEPS)[1]

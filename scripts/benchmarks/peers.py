@@ -2,7 +2,6 @@
 
 import functools
 
-import himalaya.ridge
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,6 +39,8 @@ def scikit_learn(work, x, y, lams):
 
 
 def himalaya_svd(work, x, y, lams):
+    import himalaya.ridge  # The GPU script does without it.
+
     columns = y.reshape(len(y), -1)
     penalties = np.repeat(lams * len(y) ** 2, columns.shape[1])
     coef = himalaya.ridge.solve_ridge_svd(
