@@ -35,6 +35,7 @@ FINITE = Domain("finite", lambda v: abs(v) < np.inf)
 POSITIVE = Domain("positive and finite", lambda v: (v > 0) & (v < np.inf))
 NON_NEGATIVE = Domain("non-negative and finite", lambda v: (v >= 0) & (v < np.inf))
 UNIT = Domain("in [0, 1]", lambda v: (v >= 0) & (v <= 1))
+OPEN_UNIT = Domain("in (0, 1)", lambda v: (v > 0) & (v < 1))
 
 
 def is_traced(*trees: Any) -> bool:
@@ -50,6 +51,11 @@ def driver_dtype(dtype: Any) -> np.dtype:
         if (chosen := np.dtype(dtype or np.float64)) in (np.float32, np.float64):
             return chosen
     raise ValueError(f"dtype must be float64 or float32, got {dtype!r}")
+
+
+def precision(dtype: Any) -> contextlib.AbstractContextManager:
+    """The context in which this dtype is JAX's default. Only drivers may enter it."""
+    return jax.enable_x64(np.dtype(dtype).itemsize == 8)
 
 
 def real_array(name: str, value: Any) -> Any:
@@ -97,11 +103,12 @@ def parameter(name: str, value: Any, domain: Domain = FINITE, *, max_ndim: int =
 
 
 def count(name: str, value: Any, minimum: int = 1) -> int:
-    """Check a static whole number. `1e6` is accepted, since that is how people type it."""
+    """Check a static whole number. `1e6` is accepted, and so is rounding from `geomspace`."""
     if is_traced(value):
         raise TypeError(f"{name} fixes a shape, so it must be a concrete integer, not traced")
-    if isinstance(value, float | np.floating) and float(value).is_integer():
-        value = int(value)
+    is_finite_float = isinstance(value, float | np.floating) and np.isfinite(value)
+    if is_finite_float and abs(value - np.round(value)) <= 1e-14 * abs(value):
+        value = round(value)
     try:
         value = operator.index(value)
     except TypeError:

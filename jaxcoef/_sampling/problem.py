@@ -32,7 +32,8 @@ class Problem(eqx.Module):
         marginal: one of `jaxcoef.marginals`; uniform on [0, 1] by default.
         noise: one of `jaxcoef.noise`; none by default.
         nodes: roughly how many quadrature nodes measure an error, from 1024 up. By default
-            32768 in one dimension, where a smooth fit takes a shorter rule, and 8192 in more.
+            32768 in one dimension, where a smooth fit takes a shorter rule, 16384 in two
+            and 8192 in more.
     """
 
     kernel: Kernel
@@ -59,7 +60,7 @@ class Problem(eqx.Module):
                 f"Sampler(function), got {noise!r}"
             )
         self.noise = noise
-        default_nodes = 32768 if self.dim == 1 else 8192
+        default_nodes = {1: 32768, 2: 16384}.get(self.dim, 8192)
         self.nodes = default_nodes if nodes is None else checks.count("nodes", nodes, 1024)
 
     @property

@@ -18,7 +18,7 @@ from numpy.polynomial.legendre import leggauss
 from .._core.numerics import norm
 from .._core.transforms import any_in_batch
 from .._kernels.algebra import Point, Scalar
-from .laws import CubeImage, Law
+from .laws import CubeImage, Law, Uniform
 from .rows import Row, inside_unit
 
 Target = Callable[[Point], Scalar]
@@ -71,8 +71,10 @@ def quadrature(law: Law, target: Target, count: int, dtype: np.dtype) -> tuple[R
     if law.dim == 1:
         edges = _refined(lambda u: jnp.append(x := law.transform(u), target(x)), count // 8, dtype)
         cubes = [_quick(), gauss_panels(edges, 8)]
+    elif law.dim == 2:
+        cubes = [_square(count, graded=not isinstance(law, Uniform))]
     else:
-        cubes = [_square(count) if law.dim == 2 else sobol(law.dim, count)]
+        cubes = [sobol(law.dim, count)]
     return tuple(rule(image(law, unit, dtype), weights) for unit, weights in cubes)
 
 
@@ -124,12 +126,27 @@ def _refined(watched: Callable[[Point], Array], panels: int, dtype: np.dtype) ->
     return lax.fori_loop(0, _ROUNDS, refine, jnp.asarray(edges, dtype))
 
 
-def _square(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Two Gauss grids, `n` by `n - 1` and its transpose."""
-    order = math.isqrt(count // 2)
-    (z0, w0), (z1, w1) = leggauss(order), leggauss(order - 1)
-    unit = (np.stack(np.meshgrid(z0, z1, indexing="ij"), -1).reshape(-1, 2) + 1) / 2
-    return np.stack([unit, unit[:, ::-1]]), np.tile(np.kron(w0, w1) / 4, (2, 1))
+def _square(count: int, graded: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Four Gauss grids. No two sides share an order, or a symmetric problem would hide its error.
+
+    `graded` crowds the nodes towards the edges, where a law that is not uniform has its tails.
+    """
+    most = math.isqrt(count // 4) + 2
+
+    def side(order: int) -> tuple[np.ndarray, np.ndarray]:
+        z, w = leggauss(order)
+        t, w = (z + 1) / 2, w / 2
+        if graded:
+            t, w = t**3 * (10 - 15 * t + 6 * t**2), w * 30 * (t * (1 - t)) ** 2
+        return np.pad(t, (0, most - order), "edge"), np.pad(w, (0, most - order))
+
+    grids = []
+    # Each pair of parities occurs once, since orders of one parity err alike near the middle.
+    for fewer in (0, 6), (7, 1), (3, 4), (2, 5):
+        nodes, weights = zip(*(side(most - n) for n in fewer), strict=True)
+        grids.append((np.stack(np.meshgrid(*nodes, indexing="ij"), -1), np.kron(*weights)))
+    units, weights = map(np.stack, zip(*grids, strict=True))
+    return units, weights
 
 
 def sobol(dim: int, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -82,7 +82,7 @@ def sweep(
     if extras and dtype != FLOAT64:
         raise ValueError(f"extras need dtype float64, got {dtype}")
 
-    with jax.enable_x64(dtype == FLOAT64):
+    with checks.precision(dtype):
         key, grid = checks.random_key(key), make_grid(sizes, lams)
         _require_room(replicates, len(problems) * grid.lams.size * (1 + slopes + len(extras)))
         settings = {"solver": solver, "dtype": dtype, "slopes": slopes, "extras": list(extras)}
@@ -134,6 +134,9 @@ def _info(key: jax.Array, problem: Problem, grid: Grid, settings: dict[str, Any]
     words, dtype = np.asarray(jax.random.key_data(key)), settings["dtype"]
     ready = staged(problem, dtype)
     settings = settings | {"extras": stage(settings["extras"], problem.dim, dtype)}
+    if problem.dim == 2:
+        # Release 0.1 had another rule, whose errors must not be mixed with these.
+        settings |= {"the quadrature": "four grids"}
     packages = "jaxcoef", "jax", "jaxlib", "numpy"
     return {
         "key": words.tolist(),
