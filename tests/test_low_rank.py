@@ -131,3 +131,38 @@ def test_rough_fit_doubles_its_terms_until_it_is_accurate():
 def test_an_impossible_sweep_says_why():
     with pytest.raises(ValueError, match=r"hours.*kink.*tol=1e-3.*max_hours"):
         jc.sweep(KEY, oracles.problem(k.Laplace(0.2)), [2**20], LAMS, 32)
+
+
+def cubic_fit(x, y, lam, x_new):
+    """Predictions of `Polynomial(3)` in one dimension, through a QR of its centres' features."""
+    features = np.vander(np.ravel(x).astype(float), 4)
+    mixing = np.array([1, 3, 3, 1])[:, None] * np.linalg.qr(features, "r").T
+    design = features @ mixing
+    weights = np.linalg.solve(design.T @ design + lam * len(y) ** 2 * np.eye(4), design.T @ y)
+    return np.vander(np.ravel(x_new).astype(float), 4) @ mixing @ weights
+
+
+def test_the_default_serves_a_small_lam_on_a_long_sample(float32):
+    x, y = data(200_000)
+
+    @jax.jit
+    @jax.value_and_grad
+    def predicted(lam):
+        return jc.fit(k.Polynomial(3), x, y, lam)(0.3)
+
+    # Moments serve the first, and cannot serve the second.
+    for lam in 1e-2, 6.4e-5:
+        at, above, below = (cubic_fit(x, y, lam * f, 0.3)[0] for f in (1, 1.001, 0.999))
+        assert predicted(lam) == pytest.approx((at, (above - below) / (0.002 * lam)), 1e-3)
+
+    problem, (nodes, weights) = oracles.problem(k.Polynomial(3)), oracles.gauss_rule()
+    sample = jc.sample(jax.random.fold_in(KEY, 0), problem, 9000)
+    at, above, below = (
+        np.sqrt(
+            (cubic_fit(*map(np.asarray, sample), 6.4e-5 * f, nodes) - np.sin(6 * nodes)) ** 2
+            @ weights
+        )
+        for f in (1, 1.001, 0.999)
+    )
+    both = jax.value_and_grad(jc.expected_error, 3)(KEY, problem, 9000, 6.4e-5, 1)
+    assert both == pytest.approx((at, (above - below) / (0.002 * 6.4e-5)), 1e-3)

@@ -13,7 +13,7 @@ from .._core.numerics import poison
 from .._core.status import Status, first_failure, flag, raise_if_failed
 from .._kernels.algebra import Kernel, KernelLike
 from .._solvers.base import Data, Solver
-from .._solvers.default import admit, resolve
+from .._solvers.default import admit, fallback, resolve, unless_too_fine
 from .._solvers.low_rank import LowRank, range_of
 from .arguments import Arguments, screen
 from .model import Model
@@ -53,12 +53,13 @@ def fit(
         48.0
     """
     given = Arguments.checked(kernel, x, y, lam, weights, size)
+    second = fallback(solver, given.kernel, given.job)
     solver = resolve(solver, given.kernel, given.job)
     admit(solver, given.job)
     if isinstance(solver, LowRank):
         support = None if checks.is_traced(given.x, given.size) else range_of(given.x[: given.size])
         solver = solver.prepared(given.kernel, support, given.job, exact_coef=True)
-    model = refining(lambda solver: _fit(*given.traced, solver), solver, given.kernel)
+    model = refining(lambda solver: _fit(*given.traced, solver, second), solver, given.kernel)
     raise_if_failed(model.status, given.lam)
     return model
 
@@ -85,10 +86,15 @@ def _fit(
     weights: Array | None,
     size: Array,
     solver: Solver,
+    second: Solver | None,
 ) -> Model:
     data = Data(x, y.reshape(len(y), -1), weights, size)
     status, safe_lam = screen(lam.ravel(), size, len(x))
     solution = solver.solve(kernel, data, safe_lam)
+    if second:
+        solution = unless_too_fine(
+            solution, solution.status, lambda: second.solve(kernel, data, safe_lam)
+        )
     status = first_failure(
         status,
         data.status,

@@ -1,5 +1,6 @@
 """The error of a model, and its mean over replicates."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from .._sampling.laws import support
 from .._sampling.problem import Problem, require_problem, sample_size, staged
 from .._sampling.quadrature import integrate, pooled
 from .._solvers.base import Job, Solver
-from .._solvers.default import resolve, smallest
+from .._solvers.default import fallback, resolve, smallest
 from .._solvers.low_rank import LowRank
 from . import cost
 from .experiment import Experiment, limit_rules, over_replicates, set_up
@@ -88,6 +89,7 @@ def expected_error(
     size = checks.size_up_to(capacity, size, "max_size")
     replicates = checks.count("replicates", replicates)
     job = Job(capacity, problem.dim, dtype, smallest(lam), replicates=replicates, lams=lam.size)
+    second = fallback(solver, problem.kernel, job)
     solver = resolve(solver, problem.kernel, job)
     cost.admit_replicates(problem, solver, job)
     if isinstance(solver, LowRank):
@@ -95,7 +97,7 @@ def expected_error(
         solver = solver.prepared(problem.kernel, box, job, exact_coef=False)
 
     def call(solver: Solver) -> _Mean:
-        plan = _Plan(capacity, replicates, cost.lanes(problem, solver, job))
+        plan = _Plan(capacity, replicates, cost.lanes(problem, second or solver, job), second)
         return _expected_error(plan, key, problem, solver, size, checks.cast(lam, dtype))
 
     mean = refining(call, solver, problem.kernel)
@@ -107,6 +109,7 @@ class _Plan(NamedTuple):
     capacity: int
     replicates: int
     lanes: int
+    fallback: Solver | None
 
 
 class _Mean(NamedTuple):
@@ -118,7 +121,8 @@ class _Mean(NamedTuple):
 def _expected_error(
     plan: _Plan, key: Array, problem: Problem, solver: Solver, size: Array, lam: Array
 ) -> _Mean:
-    experiment = set_up(problem, solver, lam.dtype, reversible=True).in_lanes(plan.lanes)
+    experiment = set_up(problem, solver, lam.dtype, reversible=True)
+    experiment = dataclasses.replace(experiment, lanes=plan.lanes, fallback=plan.fallback)
     mean = _mean_error(plan, experiment, lam.ravel(), key, size)
     return _Mean(mean.value.reshape(lam.shape), mean.status.reshape(lam.shape))
 

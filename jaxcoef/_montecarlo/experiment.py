@@ -21,6 +21,7 @@ from .._sampling.laws import CubeImage
 from .._sampling.problem import Problem, draw
 from .._sampling.quadrature import Norms, Rule, integrate, pooled, quadrature
 from .._solvers.base import Data, Solver
+from .._solvers.default import unless_too_fine
 from .._solvers.factors import Block, Factors, Sums, accumulate
 from .._solvers.low_rank import LowRank
 
@@ -50,6 +51,7 @@ class Experiment(eqx.Module):
     reversible: bool = eqx.field(static=True)
     # How many replicates run at once, and so share the device.
     lanes: int = eqx.field(static=True, default=1)
+    fallback: Solver | None = None
 
     def in_lanes(self, lanes: int) -> "Experiment":
         return dataclasses.replace(self, lanes=lanes)
@@ -57,12 +59,14 @@ class Experiment(eqx.Module):
     def run(self, key: Array, sizes: Sizes, lams: Grid, capacity: int) -> Outcome:
         """One sample, fitted at each of the increasing `sizes`, none above `capacity`."""
         arguments, lams = screen(lams, sizes[:, None], capacity)
+        whole = partial(self.by_sample, key, sizes, capacity, self._whole, lams)
         if self.factors:
-            by_group, status = self.by_moments(
-                key, sizes, capacity, self.sums, self._streamed, lams
+            result = self.by_moments(key, sizes, capacity, self.sums, self._streamed, lams)
+            by_group, status = (
+                unless_too_fine(result, result[1], whole) if self.fallback else result
             )
         else:
-            by_group, status = self.by_sample(key, sizes, capacity, self._whole, lams)
+            by_group, status = whole()
         errors = pooled(by_group)
         error, approximation = errors[:, 0], lax.stop_gradient(errors[:, 0] - errors[:, -1])
         status = first_failure(arguments, status, flag(~jnp.isfinite(error), Status.NOT_FINITE))
@@ -72,10 +76,12 @@ class Experiment(eqx.Module):
 
     def _whole(self, data: Data, lam: Array) -> tuple[Array, Array]:
         kernel = self.problem.kernel
-        solution = self.solver.solve(kernel, data, lam)
+        solution = (self.fallback or self.solver).solve(kernel, data, lam)
 
         def errors(i: int) -> Norms:
             rule = self.rules[i]
+            if solution.series:
+                return rule.errors(solution.series(rule.points))
             return rule.errors(gram_product(kernel, rule.points, data.x, solution.coef[:, 0].T))
 
         return integrate(self.rules, errors)[None], solution.status

@@ -1,15 +1,20 @@
 """The solver of a pure function, from shapes and the kernel's type alone."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from jax import Array, lax
 
 from .._core.checks import is_traced
-from .._core.hardware import require_memory
+from .._core.hardware import memory, require_memory
+from .._core.status import Status
+from .._core.transforms import any_in_batch
 from .._kernels.algebra import Kernel
 from .base import Job, Solver
 from .dense import Dense
+from .features import OnFeatures
 from .krylov import Krylov
 from .low_rank import LowRank
 
@@ -37,6 +42,19 @@ def resolve(solver: Solver | None, kernel: Kernel, job: Job) -> Solver:
         return LowRank() if (kernel.rank(job.dim) or math.inf) <= 1024 else _KRYLOV
     # Krylov needs a run for each output; one factorization serves them all.
     return Dense() if job.outputs > max(8, job.size // 16) else _KRYLOV
+
+
+def fallback(asked: Solver | None, kernel: Kernel, job: Job) -> Solver | None:
+    """What stands behind a default `LowRank`, so that a larger sample does not refuse a `lam`."""
+    if asked is None and isinstance(resolve(None, kernel, job), LowRank):
+        solver = OnFeatures(kernel.rank(job.dim) or 0)
+        return solver if solver.memory(job) <= memory() / 2 else None
+    return None
+
+
+def unless_too_fine(result: Any, status: Array, retry: Callable[[], Any]) -> Any:
+    """`retry()` if any `lam` is below what `LowRank` resolves."""
+    return lax.cond(any_in_batch(status == Status.BELOW_EXPANSION), retry, lambda: result)
 
 
 def admit(solver: Solver, job: Job, why_not_low_rank: str = "") -> None:

@@ -66,7 +66,7 @@ class Krylov(Solver):
         else:
             form, error = fixed.stored() if store else fixed, None
         terms = Tiled(kernel, data.x), *ridge_terms(data)
-        return solve_ridge(_KrylovRidge(*terms, form, error, store, self.max_steps or size), lam)
+        return solve_ridge(KrylovRidge(*terms, form, error, store, self.max_steps or size), lam)
 
     def memory(self, job: Job) -> float:
         lanes = min(job.outputs, _LANES)
@@ -96,8 +96,8 @@ def _capacity(max_steps: int, size: int, lanes: int, dtype: np.dtype) -> int:
     return min(max_steps, size, max(affordable, 32))
 
 
-class _KrylovRidge(Ridge):
-    """The derivative rule sees the matrix in tiles. Solves share a faster form of it."""
+class KrylovRidge(Ridge):
+    """The derivative rule sees `gram`. Solves share `form`, which may be faster."""
 
     form: Gram
     # The relative error of a skeleton, which may turn out too large to use.
@@ -111,17 +111,17 @@ class _KrylovRidge(Ridge):
     def inverse(self, values: Path, lam: Lams) -> Path:
         return self._in_fastest_form(lambda system: system._inverse(values, lam), lam)
 
-    def _in_fastest_form(self, use: Callable[["_KrylovRidge"], Any], lam: Lams) -> Any:
+    def _in_fastest_form(self, use: Callable[["KrylovRidge"], Any], lam: Lams) -> Any:
         def use_with(gram: Gram, max_steps: int = self.max_steps) -> Any:
             return use(
                 dataclasses.replace(self, gram=gram, max_steps=min(max_steps, self.max_steps))
             )
 
         form, tiled = self.form, self.gram
-        if not isinstance(form, Skeleton):
+        if self.error is None:
             return use_with(form)
         assert isinstance(tiled, Tiled)
-        assert self.error is not None
+        assert isinstance(form, Skeleton)
         # The error must be at rounding level for the matrix, and harmless for this lam.
         mu = lam / nonzero(form.squares(self.weights, self.columns**2))
         harmless = 10 * _TOLERANCE[lam.dtype.itemsize] * jnp.sqrt(mu)
