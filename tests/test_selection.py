@@ -28,6 +28,31 @@ def test_holdout_scores_the_latest_rows():
     assert selection.lam == LAMS[expected.argmin()]
 
 
+def test_rows_of_no_weight_do_not_mislead_gcv():
+    weights = np.arange(61) < 30
+    matrix = smooth(X[:30], X)
+    expected = []
+    for lam in LAMS:
+        hat = matrix @ np.linalg.solve(matrix.T @ matrix + lam * 61**2 * np.eye(61), matrix.T)
+        expected.append(np.square(Y[:30] - hat @ Y[:30]).sum() / 61 / (1 - hat.trace() / 30) ** 2)
+    assert_close(jc.gcv_error(SMOOTH, X, Y, LAMS, weights=weights), expected, 1e-7)
+    with pytest.raises(ValueError, match="every held-out row"):
+        jc.select(SMOOTH, X, Y, LAMS, "holdout", weights=weights)
+
+
+def test_a_large_sample_reaches_as_small_a_lam_as_a_small_one(monkeypatch):
+    x = data(300)[0]
+    small = jc.select(k.Gaussian(0.4), x, np.sin(12 * x), criterion="holdout")
+    monkeypatch.setattr("jaxcoef._fitting.select._LARGEST_DENSE", 100)
+    large = jc.select(k.Gaussian(0.4), x, np.sin(12 * x), criterion="holdout")
+    assert large.lam == small.lam < 1e-11
+
+
+def test_tune_refuses_an_infinite_expected_error():
+    with pytest.raises(ValueError, match="no mean"):
+        jc.tune(KEY, oracles.problem(noise=jc.noise.StudentT(1.0)), 50, 4)
+
+
 def test_folds_of_unequal_size():
     splits = np.array_split(np.random.default_rng(0).permutation(61), 4)
     assert_close(

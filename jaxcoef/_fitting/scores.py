@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._core.numerics import einsum, matmul, poison
+from .._core.numerics import einsum, matmul, nonzero, poison
 from .._core.status import Status, first_failure, flag, raise_if_failed
 from .._core.transforms import is_perturbed, one_at_a_time_on_cpu, sparse_jvp
 from .._kernels.algebra import Kernel, KernelLike
@@ -41,6 +41,7 @@ class Influence(NamedTuple):
     upper: Float[Array, "lams 1 T"]
     lower: Float[Array, "lams 1 T"]
     shrinkage: Float[Array, "lams 1 T"]
+    weights: Float[Array, " T"]
 
     def left_out(self) -> Float[Array, "lams outputs T"]:
         """Each row's residual in the fit without it and its centre."""
@@ -49,7 +50,9 @@ class Influence(NamedTuple):
 
     def averaged(self) -> Float[Array, "lams outputs T"]:
         """Generalized cross-validation's stand-in for `left_out`."""
-        return self.residual / self.slack.mean(-1, keepdims=True)
+        # A row of no weight has no leverage, and would hide an interpolant in a plain mean.
+        shares = self.weights / nonzero(self.weights.sum())
+        return self.residual / nonzero(matmul(self.slack, shares[:, None]))
 
 
 Criterion = Callable[[Influence], Array]
@@ -65,8 +68,9 @@ def loo_error(kernel: KernelLike, x: Any, y: Any, lam: Any, *, weights: Any = No
 
 
 def gcv_error(kernel: KernelLike, x: Any, y: Any, lam: Any, *, weights: Any = None) -> Array:
-    """The score `mean(weights * residual**2) / (1 - trace(H) / T)**2`, of shape `lam.shape`.
+    """The score `mean(weights * residual**2) / (1 - h)**2`, of shape `lam.shape`.
 
+    `h` is the weighted mean of the hat matrix's diagonal: `trace(H) / T` without weights.
     The arguments are those of `fit`. It costs one `Dense` factorization.
     """
     return _checked_score(Influence.averaged, Arguments.checked(kernel, x, y, lam, weights))
@@ -112,6 +116,7 @@ def spectral_influence(system: DenseRidge) -> Callable[[Lams], Influence]:
             upper=coupling,
             lower=coupling,
             shrinkage=matmul(kept, vt**2),
+            weights=system.weights,
         )
 
     return at
@@ -135,6 +140,7 @@ def _by_inverse(criterion: Criterion, system: DenseRidge, lam: Lams) -> Array:
             upper,
             lower,
             -diagonal[..., size:],
+            system.weights,
         )
         return (jnp.square(criterion(influence)) * system.weights[None, None]).mean()
 

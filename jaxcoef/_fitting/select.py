@@ -15,6 +15,7 @@ from .._solvers.base import Solver
 from .._solvers.default import require_solver
 from .._solvers.dense import Dense
 from .._solvers.expansion import NotExpandableError
+from .._solvers.krylov import Krylov
 from .._solvers.low_rank import LowRank
 from .arguments import Arguments
 from .fit import fit
@@ -24,7 +25,8 @@ from .scores import gcv_error, loo_error
 _SCORES = {"loo": loo_error, "gcv": gcv_error}
 # Beyond this size a factorization takes longer than five fits.
 _LARGEST_DENSE = 4096
-_HELD_OUT = checks.Domain("in (0, 1)", lambda v: (v > 0) & (v < 1))
+# The longest that one fit may take, by estimate, in a search of smaller lam.
+_PATIENCE_SECONDS = 120
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,8 +70,9 @@ def select(
 
     Args:
         kernel: as in `fit`, like `x`, `y` and `weights`.
-        lams: the grid. By default, four values a decade from `sup|k|**2` down to what the solver
-            serves cheaply.
+        lams: the grid. By default, four values a decade from `sup|k|**2` down to 1e-12 of it.
+            Past 4096 rows it stops near 1e-9, and goes on if the best lies there and a fit is
+            estimated to take under two minutes.
         criterion: "loo", "gcv", "kfold", or "holdout", which scores on the latest rows and so suits
             drifting data. "loo" and "gcv" need a dense factorization: past 4096 rows they give way
             to "kfold", unless `solver` is `Dense()`.
@@ -82,11 +85,11 @@ def select(
         raise ValueError(f"criterion must be 'loo', 'gcv', 'kfold' or 'holdout', got {criterion!r}")
     require_solver(solver)
     dtype = checks.driver_dtype(dtype)
-    with jax.enable_x64(dtype.itemsize == 8):
+    with checks.precision(dtype):
         x, y = (np.asarray(checks.real_array(*named), float) for named in (("x", x), ("y", y)))
         grid = None if lams is None else np.ravel(np.asarray(checks.regularization("lams", lams)))
         given = Arguments.checked(kernel, x, y, 1.0, weights)
-        size = len(x)
+        size, is_automatic = len(x), lams is None and solver is None
         large = size > _LARGEST_DENSE and not isinstance(solver, Dense)
         if large and criterion in _SCORES:
             criterion = "kfold"
@@ -95,14 +98,23 @@ def select(
             lowest = _grid(scale, LowRank(), dtype, large) if grid is None else grid
             with contextlib.suppress(NotExpandableError):
                 solver = LowRank().prepare(given.kernel, given.x, lowest)
-        grid = _grid(scale, solver, dtype, large) if grid is None else grid
 
-        scores: Any
-        if criterion in _SCORES:
-            scores = _SCORES[criterion](given.kernel, given.x, given.y, grid, weights=given.weights)
-        else:
+        def score(grid: np.ndarray, solver: Solver | None) -> Any:
+            if criterion in _SCORES:
+                return _SCORES[criterion](
+                    given.kernel, given.x, given.y, grid, weights=given.weights
+                )
             splits = _folds(size, folds) if criterion == "kfold" else _latest(size, holdout)
-            scores = _cross_validate(given, grid, splits, solver)
+            return _cross_validate(given, grid, splits, solver)
+
+        grid = _grid(scale, solver, dtype, large) if grid is None else grid
+        scores = score(grid, solver)
+        if large and is_automatic and np.argmin(scores) == 0:
+            # The quick grid was too short. A kernel that expands takes few steps at any lam.
+            job = given.job._replace(smallest_lam=1e-6 if solver else 1e-12)
+            if Krylov().seconds(job) <= _PATIENCE_SECONDS:
+                grid, solver = _grid(scale, None, dtype, large=False), None
+                scores = score(grid, solver)
         lam = float(grid[np.argmin(np.asarray(scores))])
         model = fit(given.kernel, given.x, given.y, lam, weights=given.weights, solver=solver)
         return Selection(lam, grid, np.asarray(scores), jax.device_get(model), criterion)
@@ -135,7 +147,7 @@ def _folds(size: int, folds: int) -> list[np.ndarray]:
 
 
 def _latest(size: int, holdout: float) -> list[np.ndarray]:
-    first = size - max(round(checks.parameter("holdout", holdout, _HELD_OUT) * size), 1)
+    first = size - max(round(checks.parameter("holdout", holdout, checks.OPEN_UNIT) * size), 1)
     if first < 1:
         raise ValueError(f"holdout = {holdout} leaves none of the {size} rows to fit")
     return [np.arange(first, size)]
@@ -146,6 +158,8 @@ def _cross_validate(
 ) -> np.ndarray:
     x, y = given.x, given.y
     weights = np.ones(len(x)) if given.weights is None else np.asarray(given.weights)
+    if not any(weights[held].any() for held in splits):
+        raise ValueError("weights are 0 on every held-out row, so there is nothing to score")
     total = np.zeros(len(lams))
     for held in splits:
         # Every fold has the first one's shapes, so the fit compiles once.

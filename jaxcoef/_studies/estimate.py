@@ -115,7 +115,7 @@ def fit_rate(sizes: np.ndarray, errors: np.ndarray, use_mean: bool, level: float
 
 
 def _level(level: float) -> float:
-    return checks.parameter("level", level, checks.Domain("in (0, 1)", lambda v: (v > 0) & (v < 1)))
+    return checks.parameter("level", level, checks.OPEN_UNIT)
 
 
 def _critical(level: float, replicates: int) -> float:

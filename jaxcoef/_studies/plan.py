@@ -36,7 +36,7 @@ class Method(NamedTuple):
     dtype: np.dtype
 
     def precision(self) -> Any:
-        return jax.enable_x64(self.dtype == FLOAT64)
+        return checks.precision(self.dtype)
 
     def experiment(self) -> Experiment:
         with self.precision():
@@ -122,7 +122,7 @@ def _low_rank(
     dtypes = [dtype] + [FLOAT64] * (widen and dtype != FLOAT64 and not _has_sampler(problem))
     reason = ""
     for dtype in dtypes:
-        with jax.enable_x64(dtype == FLOAT64):
+        with checks.precision(dtype):
             ready = staged(problem, dtype)
             job = Job(int(sizes.max()), problem.dim, dtype, float(lams.min()))
             try:

@@ -84,7 +84,12 @@ def tune(
         steps: Adam's steps on those parameters, each of which fits every replicate.
     """
     dtype, size = checks.driver_dtype(dtype), checks.count("size", size)
-    require_problem(problem)
+    noise = require_problem(problem).noise
+    if noise and noise.tail_index is not None and noise.tail_index <= 1:
+        raise ValueError(
+            "this noise has no mean, so the expected error is infinite; "
+            "sweep(...).best_lam minimizes the median error"
+        )
     if lam_range is not None:
         ends = checks.regularization("lam_range", lam_range)
         if ends.shape != (2,) or ends[0] >= ends[1]:
@@ -93,10 +98,10 @@ def tune(
             )
 
     def best_lam(problem: Problem) -> Tuned:
-        ends = _default_range(key, problem, dtype) if lam_range is None else np.array(lam_range)
+        ends = default_range(key, problem, dtype) if lam_range is None else np.array(lam_range)
         return _tune_lam(key, problem, size, replicates, np.log(ends), solver, dtype)
 
-    with jax.enable_x64(dtype.itemsize == 8):
+    with checks.precision(dtype):
         tuned = best_lam(problem)
         if parameters is not None:
             steps = checks.count("steps", steps)
@@ -111,7 +116,7 @@ def tune(
     return tuned
 
 
-def _default_range(key: jax.Array, problem: Problem, dtype: np.dtype) -> np.ndarray:
+def default_range(key: jax.Array, problem: Problem, dtype: np.dtype) -> np.ndarray:
     limit = eqx.tree_at(lambda p: p.marginal, problem, problem.marginal.settled())
     scale = kernel_scale(staged(problem, dtype).kernel, sample(key, limit, 512)[0])
     return scale * np.array([1e-9 if dtype.itemsize == 8 else 1e-5, 10])
