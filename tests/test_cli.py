@@ -104,6 +104,28 @@ def test_verify_catches_a_bound_made_too_small(tmp_path, capsys, monkeypatch):
     assert violated.startswith("Lemma 10")
 
 
+def test_verify_checks_what_applies_and_names_the_rest(tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(
+        "import jaxcoef as jc\n"
+        "drift = jc.marginals.Mixture(jc.marginals.Uniform(), jc.marginals.Beta(2, 5), 0.9)\n"
+        "problem = jc.Problem(jc.kernels.Spectral(terms=4), lambda x: 0 * x[0], drift)\n"
+    )
+    assert (
+        main(["verify", "--problem", "mine.py:problem", "--order", "0.4", "--replicates", "4"]) == 0
+    )
+    printed = capsys.readouterr().out
+    assert "0 of 7 inequalities" in printed
+    assert "Not checked: Theorem 5 needs a source order" in printed
+
+
+def test_the_default_grid_follows_the_kernels_scale(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import jaxcoef as jc\nproblem = jc.Problem(100 * jc.kernels.Gaussian(0.2), lambda x: x[0])"
+    )
+    assert main(["rates", "--problem", "mine.py:problem", "--sizes", "8", "--replicates", "2"]) == 0
+    assert jc.load("rates.npz").lams[0, [0, -1]] == pytest.approx([1e-5, 1e4])
+
+
 def test_importing_is_light_and_changes_nothing():
     check = (
         "import sys, jax; before = dict(jax.config.values); import jaxcoef, jaxcoef.noise\n"

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from .. import theory
+from .._core.checks import precision
 from .._sampling.drift import Mixture
 from .._sampling.laws import Uniform
 from .._sampling.noise import StudentT
@@ -15,10 +15,9 @@ from .._studies.result import Comparison, Sweep
 from .report import Prediction, Predictions, arms_of
 
 NAMES = "demo", "iid", "drift"
-GRID = np.geomspace(1e-6, 1e-1, 21)
 _ORDER = 0.75
 _FIVE, _SEVEN = theory.theorem_5_schedule(_ORDER), theory.theorem_7_schedule(_ORDER)
-LAMS = {"Theorem 5": _FIVE, "Theorem 7": _SEVEN, "best on grid": GRID}
+LAMS = {"Theorem 5": _FIVE, "Theorem 7": _SEVEN, "best on grid": np.geomspace(1e-6, 1e-1, 21)}
 
 
 def problems(name: str) -> Any:
@@ -42,7 +41,7 @@ def predictions(study: Sweep | Comparison) -> Predictions:
 
 def _is_study_of(problem: Problem, study: Sweep) -> bool:
     dtype = np.dtype(study.info["dtype"])
-    with jax.enable_x64(dtype.itemsize == 8):
+    with precision(dtype):
         return identity(problem=staged(problem, dtype)).items() <= study.info["identity"].items()
 
 

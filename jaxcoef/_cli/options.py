@@ -58,7 +58,7 @@ def load_problems(reference: str) -> Any:
     file, _, name = reference.rpartition(":")
     path = Path(file).expanduser()
     if not path.is_file():
-        raise ValueError(f"--problem must be demo, iid, drift or file.py:name, got {reference!r}")
+        raise ValueError(f"--problem {reference!r} is not file.py:name, for a file that exists")
     # As when Python runs the file itself, so that it can import its neighbours.
     sys.path.insert(0, str(path.resolve().parent))
     try:
@@ -70,6 +70,10 @@ def load_problems(reference: str) -> Any:
         raise ValueError(
             f"--problem: {file} has no Problem, or function that returns one, named {name!r}"
         )
+    if isinstance(found, Mapping) and not (
+        found and all(isinstance(p, Problem) for p in found.values())
+    ):
+        raise ValueError(f"--problem: {name!r} must hold a Problem for each name, and at least one")
     return found
 
 

@@ -10,12 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._core.checks import precision
+from .._sampling.problem import Problem
 from .._solvers.dense import Dense
 from .._solvers.krylov import Krylov
 from .._solvers.low_rank import LowRank
 from .._studies import devices
 from .._studies.result import load
 from .._studies.sweep import sweep
+from .._studies.tune import default_range
 from . import demo, options, report
 
 _SOLVERS = {"auto": None, "dense": Dense, "krylov": Krylov, "lowrank": LowRank}
@@ -49,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     options.join(arguments.device, arguments.coordinator, arguments.processes, arguments.process_id)
     speaks = jax.process_index() == 0
     stem = _stem(arguments.out, arguments.force)
-    with jax.enable_x64(arguments.dtype == "float64"):
+    with precision(arguments.dtype):
         is_demo = arguments.problem in demo.NAMES
         problem = (
             demo.problems(arguments.problem)
@@ -57,9 +60,12 @@ def run(arguments: argparse.Namespace) -> int:
             else options.load_problems(arguments.problem)
         )
         key = jax.random.key(arguments.seed)
+        if arguments.lams:
+            lams: Any = np.hstack(arguments.lams)
+        else:
+            lams = demo.LAMS if is_demo else _grid(key, problem, np.dtype(arguments.dtype))
     # A user's problem may need a quadratic solver.
     sizes = np.hstack(arguments.sizes or [2 ** np.arange(7, 21 if is_demo else 12)])
-    lams = np.hstack(arguments.lams) if arguments.lams else demo.LAMS if is_demo else demo.GRID
     checkpoint = arguments.checkpoint or _own_checkpoint(arguments, stem)
     if checkpoint.resolve() == Path(f"{stem}.npz").resolve():
         raise ValueError(f"--checkpoint must differ from the output, {stem}.npz")
@@ -92,6 +98,13 @@ def run(arguments: argparse.Namespace) -> int:
         report.draw(study, predictions, Path(f"{stem}.png"))
         print(f"\nWrote {stem}.png and {stem}.npz in {time.monotonic() - started:.0f} s")
     return 0
+
+
+def _grid(key: jax.Array, found: Any, dtype: np.dtype) -> np.ndarray:
+    """Half decades over the range that `tune` would search, which follows the kernel's scale."""
+    problems = [found] if isinstance(found, Problem) else found.values()
+    ends = np.log10([default_range(key, problem, dtype) for problem in problems])
+    return 10 ** np.arange(np.ceil(ends[:, 0].max() - 1e-3), ends[:, 1].max() - 0.75, 0.5)
 
 
 def _solver(arguments: argparse.Namespace) -> Any:

@@ -42,15 +42,20 @@ def exponents(study: Sweep | Comparison, predictions: Predictions) -> str:
         # A fit through a drift's transient overstates the rate.
         windows[f"T >= {sizes[len(sizes) // 2]}"] = sizes[len(sizes) // 2], None
     rows = [["problem", "lam", "predicted", *windows]]
+    note = ""
     for arm, part in arms_of(study).items():
         for name in dict.fromkeys(part.names):
+            grid = part.schedule(name)
+            best, lams = grid.best_lam[-1], grid.lams[-1]
+            if len(lams) > 1 and best in (lams.min(), lams.max()):
+                note = "\nThe best lam is at an end of the grid, which distorts its exponent."
             predicted = predictions.get(arm, {}).get(name)
             measured = [_rate(part, name, window) for window in windows.values()]
             rows.append(
                 [arm, name or "best on grid", predicted.label if predicted else "-", *measured]
             )
     body = aligned(rows if isinstance(study, Comparison) else [row[1:] for row in rows], left=2)
-    return f"Exponent e in error ~ T^-e, with 95% intervals\n{body}"
+    return f"Exponent e in error ~ T^-e, with 95% intervals\n{body}{note}"
 
 
 def _rate(study: Sweep, name: str, window: tuple) -> str:

@@ -18,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     study = load(arguments.study)
+    if arguments.out and not arguments.out.suffix:
+        arguments.out = arguments.out.with_suffix(".png")
     for path in arguments.out, arguments.csv:
         if path and path.exists() and not arguments.force:
             raise FileExistsError(f"{path} exists; pass --force to overwrite it")

@@ -1,7 +1,8 @@
 """Check every bound of the theory against measurement; exit with 1 on a violation."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,8 @@ _SIZES = np.array([64, 1024, 16384])
 _LAMS = np.array([1e-4, 1e-2, 0.3])
 # Room for discretization where a bound is an equality, as (2.1) is for a mixture.
 _SLACK = 1e-3
+
+Lazy = Callable[[], Any]
 
 
 class Case(NamedTuple):
@@ -63,13 +66,16 @@ def _cases() -> dict[str, Case]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--problem", help="file.py:name, in place of the built-in set")
-    parser.add_argument("--order", type=float, default=1.0, help="that problem's r (default: 1)")
-    parser.add_argument("--replicates", type=int, default=32, help="default: 32")
-    parser.add_argument("--seed", type=options.seed, default=0, help="default: 0")
+    add = parser.add_argument
+    add("--problem", help="file.py:name, in place of the built-in set")
+    add("--order", type=float, default=1.0, help="that problem's r (default: 1)")
+    add("--replicates", type=int, default=32, help="default: 32")
+    add("--seed", type=options.seed, default=0, help="default: 0")
+    add("--device", choices=["cpu", "gpu"], help="default: a GPU if JAX finds one")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    options.join(arguments.device, None, None, None)
     ratios = []
     with jax.enable_x64(True):
         if arguments.problem:
@@ -79,64 +85,73 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             cases = _cases()
         for name, case in cases.items():
-            rows = [["", "measured", "bound", "ratio", ""]]
-            for label, measured, bound in _inequalities(case, arguments.seed, arguments.replicates):
-                measured, bound = map(np.ravel, np.broadcast_arrays(measured, bound))
-                worst = np.argmax(measured / bound)
-                ratios.append(measured[worst] / bound[worst])
+            rows, skipped = [["", "measured", "bound", "ratio", ""]], []
+            for label, measure, limit in _inequalities(case, arguments.seed, arguments.replicates):
+                try:
+                    bound, measured = map(np.ravel, np.broadcast_arrays(limit(), measure()))
+                except theory.HypothesisError as error:
+                    skipped.append(f"Not checked: {error}")
+                    continue
+                # A bound of 0 is met by an error of 0.
+                shares = measured / np.maximum(bound, 1e-100)
+                worst = np.argmax(shares)
+                ratios.append(shares[worst])
                 numbers = f"{measured[worst]:.3e}", f"{bound[worst]:.3e}", f"{ratios[-1]:.3g}"
                 rows.append([label, *numbers, "" if ratios[-1] <= 1 + _SLACK else "VIOLATED"])
-            print(f"{name}\n{aligned(rows, left=1)}\n", flush=True)
+            print(name, aligned(rows, left=1), *dict.fromkeys(skipped), "", sep="\n", flush=True)
+    if not ratios:
+        raise ValueError("no bound applies to this problem; try another --order")
     violations = sum(not ratio <= 1 + _SLACK for ratio in ratios)
     print(f"{violations} of {len(ratios)} inequalities violated. Each row is the worst case over")
     print(f"T in {_SIZES.tolist()} and lam in {_LAMS.tolist()}.")
     return int(violations > 0)
 
 
-def _inequalities(case: Case, seed: int, replicates: int) -> Iterator[tuple[str, Any, Any]]:
+def _inequalities(case: Case, seed: int, replicates: int) -> Iterator[tuple[str, Lazy, Lazy]]:
+    """A label, a measurement and its bound, which alone knows the hypotheses that it needs."""
     bounds, grid = theory.Bounds(*case), (_SIZES, _LAMS)
     constants, operators = bounds.constants, bounds.constants.operators
-    middle, drifts = 0.5 < case.r <= 1.5, constants.C1 != 0
+    norms = {"": False, ", RKHS": True}
 
-    yield (
-        "Proposition 8",
-        theory.regularization_error(operators, _LAMS),
-        bounds.proposition_8(_LAMS),
-    )
-    if middle:
-        measured = theory.regularization_error(operators, _LAMS, rkhs=True)
-        yield "Proposition 8, RKHS", measured, bounds.proposition_8(_LAMS, rkhs=True)
-    if drifts:
-        if case.problem.dim == 1:
-            excesses = constants.marginal.excess(_SIZES)
-            norms = [
-                binned_dual_norm(*constants.marginal.measure(excess), 1.0) for excess in excesses
-            ]
-            yield "Delta, from (2.1)", norms, bounds.drift(_SIZES)
+    def deltas() -> list[float]:
+        excesses = constants.marginal.excess(_SIZES)
+        return [binned_dual_norm(*constants.marginal.measure(excess), 1.0) for excess in excesses]
+
+    def kernel_gaps() -> list[float]:
         x = probes(constants.box, 33)
         limit, *means = (gram(operators.mercer_kernel(size), x) for size in (None, *_SIZES))
-        yield "Lemma 9", [np.abs(mean - limit).max() for mean in means], bounds.lemma_9(_SIZES)
-        yield "Lemma 10", theory.operator_gap(operators, _SIZES), bounds.lemma_10(_SIZES)
-        for label, rkhs in ("Proposition 11", False), ("Proposition 11, RKHS", True):
-            yield (
-                label,
-                theory.measure_error(operators, *grid, rkhs=rkhs),
-                bounds.proposition_11(*grid, rkhs=rkhs),
-            )
+        return [np.abs(mean - limit).max() for mean in means]
 
-    study = sweep(
-        jax.random.key(seed),
-        case.problem,
-        *grid,
-        replicates,
-        extras=[theory.Decomposition()],
-        progress=False,
-    )
-    for part, bound in zip(("I", "II"), bounds.theorem_12_parts(*grid), strict=True):
-        yield f"Theorem 12, part {part}", study.extras[part].mean, bound
-    yield "Theorem 12", study.extras["sample"].mean, bounds.theorem_12(*grid)
-    if middle:
-        yield "Theorem 5", study.mean, bounds.theorem_5(*grid)
-        yield "Theorem 5, sharpened", study.mean, bounds.theorem_5(*grid, sharpened=True)
-    if not drifts:
-        yield "Theorem 7", study.mean, bounds.theorem_7(*grid)
+    def mean(part: str | None = None) -> np.ndarray:
+        return study().extras[part].mean if part else study().mean
+
+    @cache
+    def study() -> Any:
+        key, extras = jax.random.key(seed), [theory.Decomposition()]
+        return sweep(key, case.problem, *grid, replicates, extras=extras, progress=False)
+
+    for suffix, rkhs in norms.items():
+        yield (
+            f"Proposition 8{suffix}",
+            partial(theory.regularization_error, operators, _LAMS, rkhs=rkhs),
+            partial(bounds.proposition_8, _LAMS, rkhs=rkhs),
+        )
+    if constants.C1 != 0:
+        if case.problem.dim == 1:
+            yield "Delta, from (2.1)", deltas, partial(bounds.drift, _SIZES)
+        yield "Lemma 9", kernel_gaps, partial(bounds.lemma_9, _SIZES)
+        gap = partial(theory.operator_gap, operators, _SIZES)
+        yield "Lemma 10", gap, partial(bounds.lemma_10, _SIZES)
+        for suffix, rkhs in norms.items():
+            yield (
+                f"Proposition 11{suffix}",
+                partial(theory.measure_error, operators, *grid, rkhs=rkhs),
+                partial(bounds.proposition_11, *grid, rkhs=rkhs),
+            )
+    yield "Theorem 12, part I", partial(mean, "I"), lambda: bounds.theorem_12_parts(*grid)[0]
+    yield "Theorem 12, part II", partial(mean, "II"), lambda: bounds.theorem_12_parts(*grid)[1]
+    yield "Theorem 12", partial(mean, "sample"), partial(bounds.theorem_12, *grid)
+    yield "Theorem 5", mean, partial(bounds.theorem_5, *grid)
+    yield "Theorem 5, sharpened", mean, partial(bounds.theorem_5, *grid, sharpened=True)
+    if constants.C1 == 0:
+        yield "Theorem 7", mean, partial(bounds.theorem_7, *grid)
