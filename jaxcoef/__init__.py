@@ -14,7 +14,7 @@ from ._studies.result import Comparison, Sweep, load
 from ._studies.sweep import sweep
 from ._studies.tune import tune
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Comparison",

@@ -229,3 +229,12 @@ def test_keep_positive_reaches_a_minimum_far_below_its_step():
     start = {"lam": jnp.float64(1e-3), "sign": jnp.float64(-1)}
     (point, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), length=200)
     assert (point["lam"], point["sign"]) == pytest.approx((1e-7, -3), 1e-2)
+
+
+def test_a_wrapped_shift_has_no_derivative():
+    def mean(offset):
+        marginal = jc.marginals.Shift(jc.marginals.Uniform(), offset, 0.9, wrap=True)
+        return jc.sample(KEY, oracles.problem(marginal=marginal), 5)[0].mean()
+
+    with pytest.raises(TypeError, match="wrapped Shift"):
+        jax.grad(mean)(0.3)

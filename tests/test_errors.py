@@ -63,6 +63,32 @@ def test_higher_dimensions(marginal, tolerance):
     assert jc.l2_error(problem, zero) == pytest.approx(exact, tolerance)
 
 
+def test_tails_are_integrated_in_two_dimensions():
+    zero = jc.fit(SMOOTH, np.zeros((1, 2)), [0], 1)
+    normal = m.Transformed(jax.scipy.special.ndtri, 2)
+    problem = oracles.problem(marginal=normal, target=lambda x: (x**2).sum())
+    assert jc.l2_error(problem, zero) == pytest.approx(8**0.5, 1e-6)
+
+
+def test_a_symmetric_jump_does_not_hide_its_quadrature_error():
+    def disc(radius):
+        return jc.Problem(
+            k.Constant(0.0), lambda x: ((x - 0.5) ** 2).sum() < radius**2, m.Uniform(dim=2)
+        )
+
+    radii = np.linspace(0.05, 0.45, 41)
+    studies = jc.sweep(KEY, {radius: disc(radius) for radius in radii}, [4], [1.0], 1).values()
+    means, reported = np.array([[s.mean.item(), s.quadrature_error.item()] for s in studies]).T
+    # The 95% point of Student's t for four grids.
+    assert np.mean(abs(means - np.pi**0.5 * radii) < 3.18 * reported) > 0.85
+    assert reported.max() < 0.01
+
+
+def test_a_coordinate_that_the_points_lack_is_refused():
+    with pytest.raises(IndexError, match=r"coordinate 1 of a point of shape \(1,\)"):
+        jc.sample(KEY, oracles.problem(target=lambda x: x[0] - x[1]), 5)
+
+
 def test_columns_never_broadcast():
     plain = jc.l2_error(oracles.problem(), jc.fit(SMOOTH, X, Y, LAMS))
     column = oracles.problem(target=lambda x: jnp.sin(6 * x))

@@ -1,3 +1,4 @@
+import copy
 import pickle
 import re
 
@@ -317,3 +318,14 @@ def test_no_float32_product_may_use_tf32(solver):
     products = re.findall(r"stablehlo.dot_general.*", text)
     assert products
     assert all("HIGHEST" in product for product in products)
+
+
+def test_a_model_is_an_ordinary_function():
+    model = jc.fit(lambda x, u: jnp.sin(x[0] + u[0]), X, Y, 1e-3)
+    expected = np.sin(X + X.T) @ model.coef
+    for function in jax.jit(model), copy.deepcopy(model), lambda x: jax.vmap(model)(x[:, 0]):
+        assert_close(function(X), expected, 1e-12)
+    assert jax.grad(model)(0.5) == pytest.approx(np.cos(0.5 + X[:, 0]) @ model.coef)
+    assert jc.fit(SMOOTH, *data(9, 3), LAMS)([0, 0, 0]).shape == LAMS.shape
+    with pytest.raises(TypeError, match="store its coef and centres"):
+        pickle.dumps(model)

@@ -99,3 +99,18 @@ def test_tiled_gram_matches():
 def test_bad_input_is_named(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "curvature"),
+    [(k.Matern(0.5, 1.5), -12), (k.Matern(0.5, 2.5), -20 / 3), (k.Holder(2.0, 0.5), -8)],
+)
+@pytest.mark.parametrize("dim", [1, 2])
+def test_curvature_at_the_centre(kernel, curvature, dim):
+    hessian = jax.hessian(lambda x: jc.gram(kernel, x[None], np.zeros((1, dim)))[0, 0])
+    assert_close(hessian(np.zeros(dim)), curvature * np.eye(dim), 1e-12)
+
+
+def test_a_kernel_called_on_matrices_is_refused():
+    with pytest.raises(TypeError, match=r"jaxcoef\.gram"):
+        k.Gaussian(1.0)(X, X)

@@ -1,5 +1,6 @@
 import pickle
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -72,3 +73,18 @@ def test_raw_real_data(name):
         scores.append([ours.score(x_new + x.mean(), y_new + y.mean()), theirs.score(x_new, y_new)])
     ours, theirs = np.median(scores, 0)
     assert ours > max(theirs - 0.02, 0.5)
+
+
+WIDTH = 0.3
+
+
+def reads_a_global(x, u):
+    return jnp.exp(-0.5 * jnp.sum((x - u) ** 2) / WIDTH**2)
+
+
+def test_a_fit_keeps_the_values_that_its_kernel_read(monkeypatch):
+    regressor = CoefficientRegressor(reads_a_global, lam=1e-4, fit_intercept=False).fit(X, Y)
+    expected = gaussian(X, X, 0.3) @ svd_coef(gaussian(X, X, 0.3), Y, 1e-4)
+    monkeypatch.setitem(globals(), "WIDTH", 0.03)
+    for copy in regressor, pickle.loads(pickle.dumps(regressor)):
+        assert_close(copy.predict(X), expected, 1e-8)

@@ -271,3 +271,10 @@ def test_predicted_exponents():
         [2 / 5, 3 / 7, 4 / 9]
     )
     assert theory.theorem_5_schedule(0.75)(128) == pytest.approx(0.25)
+
+
+def test_nothing_is_presumed_of_a_marginal_without_a_box():
+    pareto = jc.marginals.Transformed(lambda u: (1 - u) ** -0.2)
+    problem = jc.Problem(jc.kernels.Polynomial(2), lambda x: x[0], pareto, jc.noise.Gaussian(0.1))
+    report = theory.assumptions(problem)
+    assert "holds" not in [report[name].status for name in ("(2.4)", "(A2)", "moment hypothesis")]

@@ -9,7 +9,7 @@ import hashlib
 import itertools
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,15 @@ class Program:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._structure == other._structure
 
+    def __deepcopy__(self, _: dict) -> "Program":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a model whose kernel holds a function cannot be pickled; store its coef and centres, "
+            "and predict with coef @ jaxcoef.gram(kernel, x_new, centres).T"
+        )
+
     def digest(self) -> str:
         """A hash of the operations that is the same in every process."""
         text = re.sub(r" at 0x[0-9a-f]+| at [^']*:\d+", "", repr(self._structure))
@@ -54,6 +63,7 @@ def trace(function: Callable[..., Array], *arguments: Any) -> tuple[Program, tup
     # The new lambda defeats JAX's cache of traces.
     with jax.default_matmul_precision("highest"):
         closed: Any = jax.make_jaxpr(lambda *arguments: function(*arguments))(*arguments)
+    _require_indices_in_range(closed.jaxpr)
     literals = [
         np.array(atom.val, atom.aval.dtype)
         for equation in closed.jaxpr.eqns
@@ -62,6 +72,25 @@ def trace(function: Callable[..., Array], *arguments: Any) -> tuple[Program, tup
     ]
     constants = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]
     return Program(closed.jaxpr), (constants, literals)
+
+
+def _require_indices_in_range(jaxpr: Jaxpr) -> None:
+    """JAX clamps an index, so `x[1]` of a point in one dimension would silently be `x[0]`."""
+    # A constant index reaches its slice through a choice between `i` and `i + length`.
+    indices = {
+        id(equation.outvars[0]): equation.invars[1].val
+        for equation in jaxpr.eqns
+        if equation.primitive is primitives.select_n_p and isinstance(equation.invars[1], Literal)
+    }
+    for equation in jaxpr.eqns:
+        if equation.primitive is primitives.dynamic_slice_p and equation.invars[0] in jaxpr.invars:
+            point: Any = equation.invars[0].aval
+            index = int(indices.get(id(equation.invars[1]), 0))
+            if not -point.size <= index < point.size:
+                raise IndexError(
+                    f"a function reads coordinate {index} of a point of shape {point.shape}; "
+                    "check the shape of x, or the marginal's dim"
+                )
 
 
 def _is_lifted(equation: Any, position: int) -> bool:

@@ -96,9 +96,9 @@ shielded.defjvp(sparse_jvp, symbolic_zeros=True)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def discrete(name: str, probability: Array) -> Array:
-    """Mark the probability of a discrete choice, whose derivative sample paths cannot give."""
-    return probability
+def discrete(name: str, value: Array) -> Array:
+    """Mark a value that decides a discrete choice, whose derivative sample paths cannot give."""
+    return value
 
 
 @partial(discrete.defjvp, symbolic_zeros=True)

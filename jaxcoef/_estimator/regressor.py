@@ -94,6 +94,7 @@ class CoefficientRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 coef = search.large_fit(kernel, table, lam)
         if isinstance(kernel, Gaussian) and self._is("rbf"):
             self.width_ = float(kernel.width)
+        self._kernel = None if self._is("precomputed") else kernel
         self.lam_, self.centres_ = lam, table.x
         self.dual_coef_ = coef.reshape(-1, *y.shape[1:])
         self.intercept_ = intercept.reshape(y.shape[1:])[()]
@@ -103,13 +104,28 @@ class CoefficientRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         """For "precomputed", `X` holds the kernel between new points and the training points."""
         check_is_fitted(self)
         X = validate_data(self, X, dtype=float, reset=False)
-        if self._is("precomputed"):
+        if self._kernel is None:
             return X[:, self.centres_[:, 0].astype(int)] @ self.dual_coef_ + self.intercept_
         with jax.enable_x64(True):
-            kernel = _staged(Gaussian(self.width_) if self._is("rbf") else self.kernel, X)
             points = map(search.padded, [(X - self._offset) / self._scale, self.centres_])
-            values = gram_product(kernel, *points, search.padded(self.dual_coef_, "constant"))
+            values = gram_product(self._kernel, *points, search.padded(self.dual_coef_, "constant"))
         return np.asarray(values)[: len(X)] + self.intercept_
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A traced function cannot be pickled, so keep its numbers and trace it again."""
+        state = dict(super().__getstate__())
+        state["_numbers"] = jax.tree.leaves(state.pop("_kernel", None))
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        numbers = state.pop("_numbers", None)
+        super().__setstate__(state)
+        self._kernel = None
+        if hasattr(self, "centres_") and not self._is("precomputed"):
+            with jax.enable_x64(True):
+                kernel = Gaussian(self.width_) if self._is("rbf") else self.kernel
+                leaves, structure = jax.tree.flatten(_staged(kernel, self.centres_))
+            self._kernel = jax.tree.unflatten(structure, numbers or leaves)
 
     def _is(self, name: str) -> bool:
         return isinstance(self.kernel, str) and self.kernel == name
@@ -121,7 +137,9 @@ class CoefficientRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 (_staged(Precomputed(X) if self._is("precomputed") else self.kernel, table.x), None)
             ]
         distance = search.median_distance(table.x)
-        widths = distance * search.WIDTHS[::-1] if self.width is None else [self.width]
+        widths = distance * search.WIDTHS[::-1]
+        if self.width is not None:
+            widths = np.array([checks.parameter("width", self.width, checks.POSITIVE)])
         guarded = self.lam is None
         return [
             (_staged(Gaussian(w), X), 2 * min(w, distance) if guarded else None) for w in widths

@@ -37,6 +37,10 @@ class Model(eqx.Module):
     approximation: Float[Array, "*lam"]
     series: Series | None = eqx.field(repr=False)
 
+    def __hash__(self) -> int:
+        # `jax.jit(model)` needs one, and arrays have none.
+        return id(self)
+
     @property
     def ok(self) -> Bool[Array, "*lam"]:
         """Whether each fit met its tolerance."""
@@ -48,9 +52,15 @@ class Model(eqx.Module):
         return self.coef.shape[self.status.ndim + 1 :]
 
     def __call__(self, x_new: Any) -> Float[Array, "..."]:
-        """Predict at points of shape `(n, d)`, or `(n,)` in one dimension."""
+        """Predict at points of shape `(n, d)`, or `(n,)` in one dimension.
+
+        One point, a number in one dimension and of shape `(d,)` in more, gives no axis `n`.
+        """
+        x_new, dim = checks.real_array("x_new", x_new), self.centres.shape[-1]
+        if x_new.shape == ((dim,) if dim > 1 else ()):
+            return self(x_new.reshape(1, dim)).squeeze(self.status.ndim)
         x_new, dtype = checks.points("x_new", x_new), np.dtype(self.centres.dtype)
-        if x_new.shape[1] != self.centres.shape[-1]:
+        if x_new.shape[1] != dim:
             raise ValueError(
                 f"x_new has shape {x_new.shape}, but the model was fitted on points of shape "
                 f"{self.centres.shape[-2:]}"

@@ -14,6 +14,8 @@ from .algebra import Kernel, Point, Scalar
 
 
 def per_dimension(name: str, value: Number, x: Point) -> Number:
+    if len(getattr(x, "shape", ())) != 1:
+        raise TypeError("a kernel takes two arrays of shape (d,); for others, use jaxcoef.gram")
     if jnp.shape(value) not in ((), (1,), x.shape):
         raise ValueError(
             f"{name} has {len(value)} entries, but the points have {len(x)} dimensions"
@@ -99,7 +101,12 @@ class Matern(Kernel):
         p = int(self.nu)
         r = math.sqrt(2 * self.nu) * _distance(x, u, self.width)
         series = sum(math.comb(p, k) * 2**k / math.perm(2 * p, k) * r**k for k in range(p + 1))
-        return series * jnp.exp(-r)
+        if p == 0 or len(x) == 1:
+            return series * jnp.exp(-r)
+        # The square root would lose the curvature at the centre.
+        squared = _squared_distance(x, u, self.width)
+        parabola = 1 - self.nu / (2 * self.nu - 2) * squared
+        return jnp.where(squared < jnp.finfo(r.dtype).eps, parabola, series * jnp.exp(-r))
 
 
 class Holder(Kernel):
@@ -116,7 +123,8 @@ class Holder(Kernel):
         squared = _squared_distance(x, u, self.width)
         # exp and log are vectorized on a CPU; the general power is not.
         power = jnp.exp(0.5 * self.exponent * jnp.log(nonzero(squared)))
-        return 1 - jnp.where(squared == 0, 0, power)
+        # At the centre, only a parabola has a curvature that is finite and not 0.
+        return 1 - jnp.where(squared == 0, jnp.where(self.exponent == 2, squared, 0), power)
 
 
 class Periodic(Kernel):

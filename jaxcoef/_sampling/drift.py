@@ -147,6 +147,7 @@ class Shift(Drift):
     def move(self, x: Point, weight: Scalar) -> Point:
         x = x + self.offset * weight
         if self.wrap and (box := self.limit.bounds()):
+            x = discrete("a wrapped Shift's parameters", x)
             return box[0] + (x - box[0]) % (box[1] - box[0])
         return x
 

@@ -55,7 +55,8 @@ def _geometric(c: Constants) -> Verdict:
 
 def _holder(c: Constants, name: str) -> Verdict:
     value: Constant = getattr(c, name)
-    known = _exponent(c.problem.kernel)
+    # A built-in kernel is known to be Hölder only on a box.
+    known = support(c.problem.marginal) and _exponent(c.problem.kernel)
     if known is not None and known >= c.s:
         return Verdict("holds", f"{name} = {value:.4g}")
     if np.isfinite(value):
@@ -90,8 +91,8 @@ def _second_moment(moments: np.ndarray, where: str) -> Verdict:
 def _all_moments(c: Constants) -> Verdict:
     noise = c.problem.noise
     varies = isinstance(getattr(noise, "scale", None), Function)
-    if noise is None or (isinstance(noise, noises.Scaled) and not varies and noise.scale == 0):
-        return Verdict("holds", "there is no noise")
+    if isinstance(noise, noises.Scaled) and not varies and noise.scale == 0:
+        noise = None
     if isinstance(noise, noises.StudentT | noises.Pareto):
         return Verdict(
             "fails", f"moments of order {float(noise.tail_index):g} and above are infinite"
@@ -100,7 +101,9 @@ def _all_moments(c: Constants) -> Verdict:
         return Verdict("fails", "log-normal moments grow faster than factorials")
     if isinstance(noise, noises.Sampler) or varies:
         return Verdict("unknown", "it depends on a function of yours")
-    return Verdict("holds", "the noise's tails are exponential or lighter")
+    if support(c.problem.marginal) is None:
+        return Verdict("unknown", "the marginal has no box, so the target may be unbounded")
+    return Verdict("holds", "the noise's tails are exponential or lighter" if noise else "no noise")
 
 
 def _same_version(c: Constants) -> Verdict:
