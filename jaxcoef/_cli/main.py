@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: _say("warning", message)  # type: ignore[assignment]
             return arguments.run(arguments)
-    except (ValueError, TypeError, OSError, MemoryError) as error:
+    except (ValueError, TypeError, IndexError, OSError, MemoryError) as error:
         _say("error", error)
         return 1
     except KeyboardInterrupt:
