@@ -82,7 +82,8 @@ def brute_force_loo(matrix, y, lam, weights):
 
 def brute_force_gcv(matrix, y, lam, weights):
     hat = matrix @ svd_coef(matrix, np.eye(len(y)), lam, weights)
-    return np.mean(weights * (y - hat @ y) ** 2) / (1 - np.trace(hat) / len(y)) ** 2
+    leverage = np.average(hat.diagonal(), weights=weights)
+    return np.mean(weights * (y - hat @ y) ** 2) / (1 - leverage) ** 2
 
 
 @pytest.mark.parametrize(

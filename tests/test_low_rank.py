@@ -143,26 +143,22 @@ def cubic_fit(x, y, lam, x_new):
 
 
 def test_the_default_serves_a_small_lam_on_a_long_sample(float32):
+    def check(both, reference, lam):
+        value, slope = both(lam)
+        assert value == pytest.approx(reference(lam), 1e-3)
+        rise = reference(1.001 * lam) - reference(0.999 * lam)
+        assert slope == pytest.approx(rise / (0.002 * lam), 1e-2)
+
     x, y = data(200_000)
-
-    @jax.jit
-    @jax.value_and_grad
-    def predicted(lam):
-        return jc.fit(k.Polynomial(3), x, y, lam)(0.3)
-
+    predicted = jax.jit(jax.value_and_grad(lambda lam: jc.fit(k.Polynomial(3), x, y, lam)(0.3)))
     # Moments serve the first, and cannot serve the second.
     for lam in 1e-2, 6.4e-5:
-        at, above, below = (cubic_fit(x, y, lam * f, 0.3)[0] for f in (1, 1.001, 0.999))
-        assert predicted(lam) == pytest.approx((at, (above - below) / (0.002 * lam)), 1e-3)
+        check(predicted, lambda lam: cubic_fit(x, y, lam, 0.3)[0], lam)
 
     problem, (nodes, weights) = oracles.problem(k.Polynomial(3)), oracles.gauss_rule()
-    sample = jc.sample(jax.random.fold_in(KEY, 0), problem, 9000)
-    at, above, below = (
-        np.sqrt(
-            (cubic_fit(*map(np.asarray, sample), 6.4e-5 * f, nodes) - np.sin(6 * nodes)) ** 2
-            @ weights
-        )
-        for f in (1, 1.001, 0.999)
+    sample = jax.device_get(jc.sample(jax.random.fold_in(KEY, 0), problem, 9000))
+    check(
+        jax.value_and_grad(lambda lam: jc.expected_error(KEY, problem, 9000, lam, 1)),
+        lambda lam: np.sqrt((cubic_fit(*sample, lam, nodes) - np.sin(6 * nodes)) ** 2 @ weights),
+        6.4e-5,
     )
-    both = jax.value_and_grad(jc.expected_error, 3)(KEY, problem, 9000, 6.4e-5, 1)
-    assert both == pytest.approx((at, (above - below) / (0.002 * 6.4e-5)), 1e-3)

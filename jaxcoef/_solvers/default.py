@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array, lax
 
@@ -54,6 +55,8 @@ def fallback(asked: Solver | None, kernel: Kernel, job: Job) -> Solver | None:
 
 def unless_too_fine(result: Any, status: Array, retry: Callable[[], Any]) -> Any:
     """`retry()` if any `lam` is below what `LowRank` resolves."""
+    # A gradient would otherwise fill the retry's residuals with zeros, even when it does not run.
+    retry = jax.checkpoint(retry, prevent_cse=False)
     return lax.cond(any_in_batch(status == Status.BELOW_EXPANSION), retry, lambda: result)
 
 
