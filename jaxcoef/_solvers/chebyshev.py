@@ -14,10 +14,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from numpy.polynomial import chebyshev, legendre
 
+from .._core.hardware import on_cpu
 from .._core.numerics import einsum, matmul
+from .._core.transforms import split_rows
 from .._kernels.gram import Points
 
 Coefficients = Float[Array, "terms functions"]
+
+# A GPU scatters by atomic additions, which collide on few panels and round differently each run.
+_MOST_MASKED_PANELS = 64
 
 
 class Chebyshev(eqx.Module):
@@ -80,7 +85,12 @@ class Chebyshev(eqx.Module):
             return sums.reshape(len(values), 1, *orders)
         # Powers cost half as much, and lose nothing: on a short panel, high degrees weigh little.
         terms = values.T[:, :, None] * _powers(z[0], orders[0])[:, None, :]
-        sums = jax.ops.segment_sum(terms, panel, self.panels, mode="promise_in_bounds")
+        if on_cpu() or self.panels > _MOST_MASKED_PANELS:
+            sums = jax.ops.segment_sum(terms, panel, self.panels, mode="promise_in_bounds")
+        else:
+            masks = jax.nn.one_hot(panel, self.panels, dtype=x.dtype)
+            sums = _sum_of_products(masks, terms.reshape(len(x), -1))
+            sums = sums.reshape(self.panels, *terms.shape[1:])
         return einsum("pkb,ab->kpa", sums, _in_powers(orders[0]).astype(sums.dtype))
 
     def gram(self, sums: Array, coefficients: Coefficients) -> Float[Array, "functions functions"]:
@@ -106,6 +116,12 @@ class Chebyshev(eqx.Module):
         unit = jnp.where((unit < 0) | (unit > 1), 0, unit) * self.panels
         panel = jnp.clip(unit[:, 0].astype(jnp.int32), 0, self.panels - 1)
         return panel, 2 * (unit.T - panel[None].astype(x.dtype)) - 1
+
+
+def _sum_of_products(a: Float[Array, "n a"], b: Float[Array, "n b"]) -> Float[Array, "a b"]:
+    """`a.T @ b` in pieces, since one product with so small a result would leave a GPU idle."""
+    pieces = (split_rows(factor, 2048, "constant") for factor in (a, b))
+    return einsum("cna,cnb->cab", *pieces).sum(0)
 
 
 def _powers(z: Float[Array, " n"], order: int) -> Float[Array, "n order"]:
