@@ -1,6 +1,6 @@
 """The accuracy checks and the speed table for a GPU. It needs PyTorch for one peer.
 
-python scripts/gpu.py [--toy] [--no-torch]
+python scripts/gpu.py [section ...] [--toy] [--no-torch]
 
 --toy runs the same code at sizes that a CPU takes in seconds.
 """
@@ -151,26 +151,28 @@ def matrix_free(toy):
     )
 
 
-def rows(toy, with_torch):
+def rows(toy, with_torch, chosen=()):
+    sections = {
+        "accuracy": accuracy(toy),
+        "streaming": streaming(toy),
+        "batched": batched(toy, with_torch),
+        "fits": fits(toy, with_torch),
+        "bandwidth": bandwidth(toy),
+        "matrix-free": matrix_free(toy),
+    }
     with jax.enable_x64(True):
-        for section in (
-            accuracy(toy),
-            streaming(toy),
-            batched(toy, with_torch),
-            fits(toy, with_torch),
-            bandwidth(toy),
-            matrix_free(toy),
-        ):
-            yield from section
+        for name in chosen or sections:
+            yield from sections[name]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help="all by default; `rows` names them")
     parser.add_argument("--toy", action="store_true")
     parser.add_argument("--no-torch", action="store_true")
     arguments = parser.parse_args()
     if not arguments.toy and jax.default_backend() != "gpu":
         parser.error("JAX finds no GPU; pass --toy to try the script itself")
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}\n{HEADER}")
-    for row in rows(arguments.toy, not arguments.no_torch):
+    for row in rows(arguments.toy, not arguments.no_torch, arguments.sections):
         print(line(row), flush=True)
