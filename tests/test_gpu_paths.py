@@ -39,6 +39,13 @@ def test_replicates_in_lanes_give_the_same_errors(solver):
         np.testing.assert_allclose(study.errors[2, row], expected, 1e-7)
 
 
+def test_many_panels_are_summed_in_copies():
+    (x, y), kernel = oracles.data(500), jc.kernels.Laplace(0.2)
+    model = jc.fit(kernel, x, y, 1e-3, solver=jc.solvers.LowRank(tol=1e-2, terms=128))
+    matrix = np.exp(-abs(x - x.T) / 0.2)
+    oracles.assert_close(model(x), matrix @ oracles.svd_coef(matrix, y, 1e-3), 1e-3)
+
+
 @pytest.mark.usefixtures("float32")
 @pytest.mark.parametrize("size", [2048, 2**20], ids=["krylov", "low rank"])
 def test_cuda_program_has_no_callback_tf32_or_svd(size):

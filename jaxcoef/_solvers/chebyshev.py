@@ -6,6 +6,7 @@ the kernel is.
 """
 
 import math
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -23,6 +24,7 @@ Coefficients = Float[Array, "terms functions"]
 
 # A GPU scatters by atomic additions, which collide on few panels and round differently each run.
 _MOST_MASKED_PANELS = 64
+_COPIES = 32
 
 
 class Chebyshev(eqx.Module):
@@ -85,12 +87,8 @@ class Chebyshev(eqx.Module):
             return sums.reshape(len(values), 1, *orders)
         # Powers cost half as much, and lose nothing: on a short panel, high degrees weigh little.
         terms = values.T[:, :, None] * _powers(z[0], orders[0])[:, None, :]
-        if on_cpu() or self.panels > _MOST_MASKED_PANELS:
-            sums = jax.ops.segment_sum(terms, panel, self.panels, mode="promise_in_bounds")
-        else:
-            masks = jax.nn.one_hot(panel, self.panels, dtype=x.dtype)
-            sums = _sum_of_products(masks, terms.reshape(len(x), -1))
-            sums = sums.reshape(self.panels, *terms.shape[1:])
+        sums = _sum_by_panel(terms.reshape(len(x), -1), panel, self.panels)
+        sums = sums.reshape(self.panels, *terms.shape[1:])
         return einsum("pkb,ab->kpa", sums, _in_powers(orders[0]).astype(sums.dtype))
 
     def gram(self, sums: Array, coefficients: Coefficients) -> Float[Array, "functions functions"]:
@@ -118,10 +116,21 @@ class Chebyshev(eqx.Module):
         return panel, 2 * (unit.T - panel[None].astype(x.dtype)) - 1
 
 
-def _sum_of_products(a: Float[Array, "n a"], b: Float[Array, "n b"]) -> Float[Array, "a b"]:
-    """`a.T @ b` in pieces, since one product with so small a result would leave a GPU idle."""
-    pieces = (split_rows(factor, 2048, "constant") for factor in (a, b))
-    return einsum("cna,cnb->cab", *pieces).sum(0)
+def _sum_by_panel(
+    terms: Float[Array, "n k"], panel: Array, panels: int
+) -> Float[Array, "panels k"]:
+    add = partial(jax.ops.segment_sum, mode="promise_in_bounds")
+    if on_cpu():
+        return add(terms, panel, panels)
+    if panels > _MOST_MASKED_PANELS:
+        # Neighbouring rows go to different copies of the sums, and so seldom collide.
+        copy = jnp.arange(len(terms), dtype=panel.dtype) % _COPIES
+        return (
+            add(terms, copy * panels + panel, _COPIES * panels).reshape(_COPIES, panels, -1).sum(0)
+        )
+    masks = jax.nn.one_hot(panel, panels, dtype=terms.dtype)
+    # In pieces, since one product with so small a result could leave the device idle.
+    return einsum("cnp,cnk->cpk", *(split_rows(a, 2048, "constant") for a in (masks, terms))).sum(0)
 
 
 def _powers(z: Float[Array, " n"], order: int) -> Float[Array, "n order"]:

@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._core.hardware import tile_rows
@@ -64,7 +65,8 @@ class Tiled(Gram):
     x: Float[Array, "T d"]
 
     def stored(self) -> Stored:
-        return Stored(gram_matrix(self.kernel, self.x, self.x))
+        # A GPU would fuse the entries into the sum for their norm, at a fraction of the speed.
+        return Stored(lax.optimization_barrier(gram_matrix(self.kernel, self.x, self.x)))
 
     def times(self, v: Vector) -> Vector:
         return gram_product(self.kernel, self.x, self.x, v)
