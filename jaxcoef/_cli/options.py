@@ -77,6 +77,10 @@ def load_problems(reference: str) -> Any:
     return found
 
 
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=["cpu", "gpu"], help="default: a GPU if JAX finds one")
+
+
 def join(
     platform: str | None, coordinator: str | None, processes: int | None, number: int | None
 ) -> None:

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--replicates", type=int, default=32, help="default: 32")
     add("--seed", type=options.seed, default=0, help="default: 0")
     add("--dtype", choices=["float64", "float32"], default="float64")
-    add("--device", choices=["cpu", "gpu"], help="default: a GPU if JAX finds one")
+    options.add_device(parser)
     add("--solver", choices=list(_SOLVERS), default="auto")
     add("--tol", type=float, help="approximate a rough kernel in one dimension to this tolerance")
     add("--max-hours", type=float, help="allow a Krylov run of up to this estimated time")

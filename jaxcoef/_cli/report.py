@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._studies.export import aligned
+from .._studies.export import aligned, best_at_edge
 from .._studies.plots import legend
 from .._studies.result import Comparison, Sweep
 from .._studies.storage import atomically
@@ -45,9 +45,7 @@ def exponents(study: Sweep | Comparison, predictions: Predictions) -> str:
     note = ""
     for arm, part in arms_of(study).items():
         for name in dict.fromkeys(part.names):
-            grid = part.schedule(name)
-            best, lams = grid.best_lam[-1], grid.lams[-1]
-            if len(lams) > 1 and best in (lams.min(), lams.max()):
+            if best_at_edge(part.schedule(name))[-1]:
                 note = "\nThe best lam is at an end of the grid, which distorts its exponent."
             predicted = predictions.get(arm, {}).get(name)
             measured = [_rate(part, name, window) for window in windows.values()]

@@ -71,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--order", type=float, default=1.0, help="that problem's r (default: 1)")
     add("--replicates", type=int, default=32, help="default: 32")
     add("--seed", type=options.seed, default=0, help="default: 0")
-    add("--device", choices=["cpu", "gpu"], help="default: a GPU if JAX finds one")
+    options.add_device(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

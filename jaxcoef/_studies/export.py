@@ -42,13 +42,18 @@ def table(study: Any) -> str:
     return "\n".join(lines)
 
 
+def best_at_edge(study: Any) -> np.ndarray:
+    """At each size, whether the best of several `lam` is an end of their grid."""
+    ends = study.lams.min(1), study.lams.max(1)
+    return (study.best_lam == ends).any(0) & (study.lams.shape[1] > 1)
+
+
 def _best_columns(study: Any, title: str) -> list[list[str]]:
     best = np.arange(len(study.sizes)), study.best_column
     several = study.lams.shape[1] > 1
-    at_end = (study.best_lam == study.lams.min(1)) | (study.best_lam == study.lams.max(1))
     lams = [
         f"{lam:.2e}" + ("*" if edge else " ") * several
-        for lam, edge in zip(study.best_lam, at_end, strict=True)
+        for lam, edge in zip(study.best_lam, best_at_edge(study), strict=True)
     ]
     errors = [
         f"{value:.4g}" + ("" if np.isnan(stderr) else f" ± {stderr:.1e}")
