@@ -4,13 +4,14 @@ from . import kernels, marginals, noise, solvers, theory
 from ._core.status import Status
 from ._fitting.fit import fit
 from ._fitting.model import Model
-from ._fitting.positive import keep_positive
+from ._fitting.positive import keep_positive, lam_floor
 from ._fitting.scores import gcv_error, loo_error
 from ._fitting.select import select
 from ._kernels.gram import gram
 from ._montecarlo.errors import expected_error, l2_error
 from ._sampling.problem import Problem, sample
-from ._studies.result import Comparison, Sweep, load
+from ._studies.load import load
+from ._studies.result import Comparison, Sweep
 from ._studies.sweep import sweep
 from ._studies.tune import tune
 
@@ -29,6 +30,7 @@ __all__ = [
     "keep_positive",
     "kernels",
     "l2_error",
+    "lam_floor",
     "load",
     "loo_error",
     "marginals",

@@ -21,6 +21,8 @@ RESULTS = Estimate, Rate, Selection, Tuned
 # Users call only these on a pytree. Its other methods serve the layers above it.
 PYTREE_METHODS = {
     "Model.__call__",
+    "Model.__getitem__",
+    "Model.save",
     "Model.ok",
     "Model.outputs",
     "LowRank.prepare",

@@ -6,6 +6,8 @@ import pytest
 
 # Nearly all of the tests' time is compilation.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+# Each worker would otherwise reserve three quarters of a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 matplotlib.use("Agg")

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,10 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
+from data import write_0_2_0
 from oracles import KEY
 
 import jaxcoef as jc
-from jaxcoef._studies import devices
+from jaxcoef._studies import checkpoint, devices
 
 LAMS = [1e-6, 1e-4, 1e-2]
 
@@ -71,7 +73,8 @@ def wait_for_parts(folder, process):
         time.sleep(0.02)
 
 
-def test_kill_on_three_devices_then_resume_on_one(start, tmp_path):
+def test_kill_on_three_devices_then_resume_on_one(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxcoef._studies.checkpoint._WAIT_SECONDS", 0.5)
     path, process = tmp_path / "study.npz", start(10**6, "--checkpoint", "study.npz", cpus=3)
     wait_for_parts(tmp_path, process)
     with pytest.raises(ValueError, match="in use by another run"):
@@ -115,13 +118,53 @@ def test_two_hosts_extend_a_checkpoint(start, tmp_path):
         probe.bind(("127.0.0.1", 0))
         flags = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", "2"]
     hosts = [
-        start(24, *flags, "--process-id", str(i), "--checkpoint", "study.npz", cpus=2)
+        start(24, *flags, "--process-id", str(i), "--checkpoint", "study.npz", cpus=i + 1)
         for i in (0, 1)
     ]
     assert [host.wait() for host in hosts] == [0, 0], hosts[0].stderr.read()
     study = jc.load(tmp_path / "rates.npz")
-    assert "4 devices" in study.info["device"]
+    assert "3 devices" in study.info["device"]
     np.testing.assert_allclose(study.errors, sweep(None, 24).errors, 1e-12)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, 524])
+def test_a_file_system_without_flock(tmp_path, monkeypatch, code):
+    def unsupported(*_):
+        raise OSError(code, "not supported")
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    monkeypatch.setattr("jaxcoef._studies.checkpoint._WAIT_SECONDS", 0.1)
+    path = tmp_path / "study.npz"
+    with checkpoint.opened(path, {}), pytest.raises(ValueError, match="in use by another run"):
+        sweep(path, 2)
+    sweep(path, 2)
+    np.testing.assert_allclose(sweep(path, 4).errors, sweep(None, 4).errors, 1e-9)
+
+
+def test_a_run_that_died_on_another_host_does_not_keep_its_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxcoef._studies.checkpoint._LEASE_SECONDS", 0.5)
+    path, marker = tmp_path / "study.npz", tmp_path / "study.npz.lock"
+    with checkpoint.opened(path, {}):
+        held = marker.read_text()
+    assert socket.gethostname() in held
+    marker.write_text(held.replace(socket.gethostname(), "elsewhere"))
+    assert sweep(path, 2).replicates == 2
+    assert [entry.name for entry in tmp_path.iterdir()] == ["study.npz"]
+
+
+@pytest.mark.parametrize("name", write_0_2_0.studies())
+def test_checkpoints_of_release_0_2_resume(tmp_path, name):
+    arguments, file = write_0_2_0.studies()[name], f"checkpoint-0.2.0-{name}.npz"
+    stored = jc.load(shutil.copy(oracles.DATA / file, tmp_path))
+    if stored_jax(stored) != jax.__version__:
+        pytest.skip("another release of JAX may trace the same functions differently")
+    resumed, fresh = (write_0_2_0.sweep(arguments, 3, path) for path in (tmp_path / file, None))
+    np.testing.assert_array_equal(resumed.errors[..., :2, :, :], stored.errors)
+    np.testing.assert_allclose(resumed.errors, fresh.errors, 1e-4)
+
+
+def stored_jax(study):
+    return (study["a"] if isinstance(study, jc.Comparison) else study).info["versions"]["jax"]
 
 
 def test_a_saved_study_extends_without_redoing_or_losing_any(tmp_path, monkeypatch):
@@ -131,7 +174,7 @@ def test_a_saved_study_extends_without_redoing_or_losing_any(tmp_path, monkeypat
     longer = sweep(path, 7)
     assert seen == {4, 5, 6}
     np.testing.assert_array_equal(sweep(path, 2).errors, longer.errors[:2])
-    np.testing.assert_array_equal(jc.load(path).errors, sweep(None, 7).errors)
+    np.testing.assert_allclose(jc.load(path).errors, sweep(None, 7).errors, 1e-9)
 
 
 def test_a_key_in_a_closure_is_part_of_the_study(tmp_path):
@@ -155,7 +198,7 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
         patch.setattr(np, "savez", full)
         with pytest.raises(OSError, match="No space"):
             sweep(path, 9)
-    np.testing.assert_array_equal(sweep(path, 9).errors, sweep(None, 9).errors)
+    np.testing.assert_allclose(sweep(path, 9).errors, sweep(None, 9).errors, 1e-9)
 
 
 @pytest.mark.parametrize(

@@ -232,6 +232,59 @@ def test_keep_positive_reaches_a_minimum_far_below_its_step():
     assert (point["lam"], point["sign"]) == pytest.approx((1e-7, -3), 1e-2)
 
 
+@pytest.mark.parametrize("reuses", [False, True], ids=["fresh gradient", "from the state"])
+def test_keep_positive_with_a_line_search(reuses):
+    def loss(p):
+        a, b = jnp.log(p["lam"] / 1e-9), jnp.log(-p["sign"] / 3)
+        return a**2 + a * b + 5 * b**2
+
+    optimizer = jc.keep_positive(optax.lbfgs())
+
+    @jax.jit
+    def step(point, state):
+        if reuses:
+            value, grad = optax.value_and_grad_from_state(loss)(point, state=state)
+        else:
+            value, grad = jax.value_and_grad(loss)(point)
+        change, state = optimizer.update(grad, state, point, value=value, grad=grad, value_fn=loss)
+        return optax.apply_updates(point, change), state
+
+    point = {"lam": np.float64(1e4), "sign": np.float64(-1)}
+    state = optimizer.init(point)
+    for _ in range(12):
+        point, state = step(point, state)
+    assert (point["lam"], point["sign"]) == pytest.approx((1e-9, -3), 1e-6)
+
+
+def test_weight_decay_pulls_towards_one():
+    optimizer, point = jc.keep_positive(optax.adamw(0.1, weight_decay=1.0)), np.array([0.01, 100])
+    change, _ = optimizer.update(0 * point, optimizer.init(point), point)
+    np.testing.assert_allclose(point + change, point**0.9)
+
+
+@pytest.mark.usefixtures("float32")
+def test_training_above_the_floor_survives_a_task_without_noise():
+    """The loss wants no regularization, and gets there by a small lam or by a large kernel."""
+    x = data(40)[0]
+    y, optimizer = np.sin(6 * x[:, 0]), jc.keep_positive(optax.adam(1.0))
+
+    def loss(p):
+        kernel = p["height"] * k.Gaussian(p["width"])
+        return jnp.log(jc.loo_error(kernel, x, y, jc.lam_floor(kernel, x) + p["lam"]))
+
+    def step(state, _):
+        point, memory = state
+        value, gradient = jax.value_and_grad(loss)(point)
+        change, memory = optimizer.update(gradient, memory, point)
+        return (optax.apply_updates(point, change), memory), value
+
+    start = jax.tree.map(jnp.float32, {"height": 1, "width": 0.2, "lam": 1e-2})
+    (point, _), values = jax.lax.scan(step, (start, optimizer.init(start)), length=300)
+    assert np.isfinite(values).all()
+    assert values[-1] < values[0] - 3
+    assert point["lam"] < 1e-8 * point["height"] ** 2
+
+
 def test_a_wrapped_shift_has_no_derivative():
     def mean(offset):
         marginal = jc.marginals.Shift(jc.marginals.Uniform(), offset, 0.9, wrap=True)

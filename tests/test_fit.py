@@ -5,7 +5,6 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 from oracles import REFERENCE, SMOOTH, assert_close, data, formula, gaussian, smooth, svd_coef
 
@@ -214,6 +213,7 @@ def test_vmap_over_lam_and_size_ignores_later_rows(solver):
 def test_ordinary_input_equals_clean_input():
     x, y = np.arange(12).reshape(6, 2) % 5, np.array([3, 1, 4, 1, 5, 9])
     clean = jc.fit(k.Gaussian(2.0), x.astype(float), y.astype(float), 1.0).coef
+    pd = pytest.importorskip("pandas")
     frame = pd.DataFrame(x, index=list("fedcba")).convert_dtypes()
     for points, values in (x, y), (x.tolist(), tuple(y)), (frame, pd.Series(y)), (jnp.array(x), y):
         np.testing.assert_array_equal(jc.fit(k.Gaussian(2), points, values, 1).coef, clean)
@@ -327,5 +327,5 @@ def test_a_model_is_an_ordinary_function():
         assert_close(function(X), expected, 1e-12)
     assert jax.grad(model)(0.5) == pytest.approx(np.cos(0.5 + X[:, 0]) @ model.coef)
     assert jc.fit(SMOOTH, *data(9, 3), LAMS)([0, 0, 0]).shape == LAMS.shape
-    with pytest.raises(TypeError, match="store its coef and centres"):
+    with pytest.raises(TypeError, match=r"use model\.save"):
         pickle.dumps(model)

@@ -1,7 +1,7 @@
 """What can be checked of the GPU without one: its code paths on the CPU, and its CUDA lowering."""
 
+import dataclasses
 import re
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -12,19 +12,25 @@ from oracles import KEY
 
 import jaxcoef as jc
 from jaxcoef._core import hardware
+from jaxcoef._solvers.golub_kahan import next_direction
+from jaxcoef._studies import devices
 
 LAMS = np.array([1e-3, 1e-2], np.float32)
 
 
-@pytest.fixture(scope="module", autouse=True)
+@dataclasses.dataclass(frozen=True)
+class Card:
+    compute_capability: str = "9.0"
+    statistics: tuple | None = (("bytes_limit", 2**33),)
+    platform = "gpu"
+
+    def memory_stats(self):
+        return self.statistics and dict(self.statistics)
+
+
+@pytest.fixture(autouse=True)
 def _as_on_a_gpu():
-    card = SimpleNamespace(
-        platform="gpu",
-        device_kind="mock",
-        memory_stats=lambda: {"bytes_limit": 2**33, "bytes_in_use": 0},
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hardware, "device", lambda: card)
+    with hardware.planned_for(hardware.describe(Card())._replace(lanes=4)):
         yield
 
 
@@ -65,7 +71,7 @@ def test_cuda_program_has_no_callback_tf32_or_svd(size):
     assert all("HIGHEST" in product for product in products)
 
 
-def test_the_host_is_not_waited_for_at_each_step():
+def test_a_usual_run_does_not_wait_for_the_host_at_each_step():
     def loops(jaxpr):
         for equation in jaxpr.eqns:
             if equation.primitive.name == "while":
@@ -73,10 +79,76 @@ def test_the_host_is_not_waited_for_at_each_step():
             for inner in jaxprs_in_params(equation.params):
                 yield from loops(inner)
 
-    traced = jax.make_jaxpr(lambda x, y: jc.fit(oracles.SMOOTH, x, y, LAMS).coef)(
-        *oracles.data(2048)
-    )
-    bodies = list(loops(traced.jaxpr))
-    assert bodies
-    for body in bodies:
-        assert [e.params["length"] for e in body.eqns if e.primitive.name == "scan"] == [4]
+    def bodies(size, solver):
+        traced = jax.make_jaxpr(lambda x, y: jc.fit(oracles.SMOOTH, x, y, LAMS, solver=solver).coef)
+        return list(loops(traced(*oracles.data(size)).jaxpr))
+
+    # The first has no room for a long run, and the second takes Lanczos too.
+    for size, steps in (2048, 256), (1024, 1024):
+        found = bodies(size, jc.solvers.Krylov(max_steps=steps))
+        strides = [
+            [e.params["length"] for e in b.eqns if e.primitive.name == "scan"] for b in found
+        ]
+        assert strides.count([4]) == 3
+        assert len(strides) == 3 + (steps > 256)
+
+
+def test_a_long_run_reads_only_the_rows_that_it_has_filled():
+    """Rows that are never read may hold anything."""
+    rng = np.random.default_rng(0)
+    rows, vector = np.linalg.qr(rng.standard_normal((2048, 300))).Q.T, rng.standard_normal(2048)
+    basis = np.vstack([rows, np.zeros((212, 2048)), np.full((1536, 2048), np.nan)])
+    direction, length = jax.jit(next_direction)(vector, basis, 300)
+    oracles.assert_close(direction * length, vector - rows @ vector @ rows, 1e-12)
+
+
+def test_a_new_count_of_replicates_compiles_nothing(compilations):
+    def both(replicates):
+        study = jc.sweep(KEY, oracles.problem(), [30], [1e-2], replicates)
+        return study.mean[0, 0], jc.expected_error(KEY, oracles.problem(), 30, 1e-2, replicates)
+
+    both(1)
+    compilations.clear()
+    for replicates in 3, 9:
+        right = [oracles.replicate_error(oracles.problem(), i, 30, 1e-2) for i in range(replicates)]
+        np.testing.assert_allclose(both(replicates), np.mean(right), 1e-7)
+    assert not compilations
+
+
+def test_a_lone_failure_is_retried_in_one_lane(monkeypatch):
+    run, calls = devices.run_replicates, []
+
+    def first_fails(program, arguments, replicates, lanes):
+        batch = jax.tree.map(np.array, run(program, arguments, replicates, lanes))
+        calls.append((len(replicates), lanes))
+        batch.status[:1] = jc.Status.OUT_OF_STEPS * (len(replicates) > 1)
+        return batch
+
+    monkeypatch.setattr(devices, "run_replicates", first_fails)
+    with hardware.planned_for(hardware.current()._replace(lanes=8)):
+        study = jc.sweep(KEY, oracles.problem(), [30], [1e-2], 8)
+    assert calls[1:] == [(8, 8), (1, 1)]
+    assert study.solvers == ("Dense, Krylov",)
+
+
+@pytest.mark.parametrize("statistics", [None, (("bytes_in_use", 0),)])
+def test_a_device_need_not_tell_its_memory(statistics):
+    x, y = oracles.data(30)
+    with hardware.planned_for(hardware.describe(Card(statistics=statistics))):
+        coef = jc.fit(oracles.SMOOTH, x, y, 1e-3).coef
+    oracles.assert_close(coef, oracles.svd_coef(oracles.smooth(x, x), y, 1e-3), 1e-7)
+
+
+def test_slow_float64_enters_the_estimate_of_time():
+    def plan(capability, dtype):
+        x, card = (
+            jax.ShapeDtypeStruct((3 * 10**6,), dtype),
+            Card(capability, (("bytes_limit", 2**36),)),
+        )
+        with hardware.planned_for(hardware.describe(card)):
+            jax.eval_shape(lambda x: jc.fit(oracles.SMOOTH, x, x, 1e-3).coef, x)
+
+    plan("9.0", "f8")
+    plan("8.9", "f4")
+    with pytest.raises(ValueError, match="hours"):
+        plan("8.9", "f8")

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from oracles import assert_close, data, gaussian
 from scipy.spatial.distance import cdist
-from sklearn.gaussian_process import kernels as sk
-from sklearn.metrics import pairwise
 
 import jaxcoef as jc
 from jaxcoef import kernels as k
+
+sk = pytest.importorskip("sklearn.gaussian_process.kernels")
+pairwise = pytest.importorskip("sklearn.metrics.pairwise")
 
 X, U = data(7, 3)[0], data(5, 3, seed=1)[0]
 R, W = cdist(X, U), np.array([0.5, 1.0, 2.0])

@@ -125,7 +125,7 @@ def test_rough_fit_doubles_its_terms_until_it_is_accurate():
     model = jc.fit(kernel, x, y, 1e-4, solver=LowRank(tol=1e-3, terms=16))
     exact = jc.fit(kernel, x, y, 1e-4)(x)
     assert np.linalg.norm(model(x) - exact) / np.linalg.norm(exact) < model.approximation < 1e-3
-    assert model.series.basis.panels > 16
+    assert model.shortcut.expansion.basis.panels > 16
 
 
 def test_an_impossible_sweep_says_why():

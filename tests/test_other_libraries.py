@@ -1,9 +1,12 @@
+import functools
+
 import equinox as eqx
 import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
 import tinygp
+from flax import linen, nnx
 from oracles import KEY, SMOOTH, assert_close, data, svd_coef, wave
 from scipy import stats
 
@@ -45,3 +48,28 @@ def test_an_equinox_network_as_feature_map():
     assert gradient.layers[-1].bias.sum() == pytest.approx(
         (reference(1e-6) - reference(-1e-6)) / 2e-6, 1e-5
     )
+
+
+def linen_features(seed):
+    network = linen.Sequential([linen.Dense(8), linen.relu, linen.Dense(5)])
+    return functools.partial(network.apply, network.init(jax.random.key(seed), X[0]))
+
+
+def nnx_features(seed):
+    rngs = nnx.Rngs(seed)
+    return nnx.Sequential(nnx.Linear(2, 8, rngs=rngs), nnx.gelu, nnx.Linear(8, 5, rngs=rngs))
+
+
+@pytest.mark.parametrize(
+    "features",
+    [lambda seed: eqx.nn.MLP(2, 5, 8, 1, key=jax.random.key(seed)), linen_features, nnx_features],
+    ids=["equinox", "linen", "nnx"],
+)
+def test_a_network_is_indexed_saved_and_checked_on_loading(features, tmp_path):
+    path, lams = tmp_path / "model.npz", np.array([1e-4, 1e-2])
+    jc.fit(jc.kernels.FiniteRank(features(0)), X, Y, lams)[1].save(path)
+    values = np.asarray(jax.vmap(features(0))(X))
+    expected = values @ values.T @ svd_coef(values @ values.T, Y, 1e-2)
+    assert_close(jc.load(path, jc.kernels.FiniteRank(features(0)))(X), expected, 1e-7)
+    with pytest.raises(ValueError, match="not the one"):
+        jc.load(path, jc.kernels.FiniteRank(features(1)))

@@ -1,11 +1,13 @@
 import pickle
+import warnings
 
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.datasets
-from oracles import assert_close, data, gaussian, svd_coef
+from oracles import DATA, assert_close, data, gaussian, svd_coef
+from sklearn.exceptions import InconsistentVersionWarning
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.pipeline import make_pipeline
@@ -88,3 +90,11 @@ def test_a_fit_keeps_the_values_that_its_kernel_read(monkeypatch):
     monkeypatch.setitem(globals(), "WIDTH", 0.03)
     for copy in regressor, pickle.loads(pickle.dumps(regressor)):
         assert_close(copy.predict(X), expected, 1e-8)
+
+
+@pytest.mark.parametrize("name", ["rbf", "kernel", "precomputed"])
+def test_pickles_of_release_0_2_predict_the_same(name):
+    with warnings.catch_warnings(action="ignore", category=InconsistentVersionWarning):
+        regressors = pickle.loads((DATA / "regressors-0.2.0.pickle").read_bytes())
+    regressor, x_new, expected = regressors[name]
+    assert_close(regressor.predict(x_new), expected, 1e-9)

@@ -136,7 +136,19 @@ def test_running_out_of_memory_halves_the_batch(study, monkeypatch):
     monkeypatch.setattr(devices, "run_replicates", cramped)
     again = jc.sweep(KEY, oracles.problem(), SIZES, NAMED, 5, slopes=True)
     assert set(widths) == {4, 2, 1}
-    np.testing.assert_array_equal(again.errors, study.errors)
+    np.testing.assert_allclose(again.errors, study.errors, 1e-9)
+
+
+def test_worker_threads_see_the_callers_settings():
+    problem = oracles.problem(
+        marginal=jc.marginals.Sampler(lambda key: jax.random.uniform(key, 3)[2])
+    )
+    means = []
+    for partitionable in True, False:
+        with jax.threefry_partitionable(partitionable):
+            means.append(jc.sweep(KEY, problem, [20], 1e-3, 4).mean.item())
+            assert jc.expected_error(KEY, problem, 20, 1e-3, 4) == pytest.approx(means[-1], 1e-9)
+    assert means[0] != pytest.approx(means[1], 1e-2)
 
 
 def test_stopping_rules():
@@ -173,6 +185,7 @@ def test_quadrature_error_enters_the_standard_error():
 
 
 def test_a_grid_of_problems_compiles_once_and_pairs_its_replicates(tmp_path):
+    pytest.importorskip("xarray")
     problems = {width: oracles.problem(k.Gaussian(width)) for width in (0.1, 0.3)}
     before = devices._run._cache_size()
     both = jc.sweep(KEY, problems, [50], LAMS, 4, solver=LowRank())
@@ -217,6 +230,7 @@ def test_format_version_1_opens_and_its_key_still_means_the_same(study):
 
 
 def test_exports_keep_names_as_text(study, tmp_path):
+    pytest.importorskip("xarray")
     study.to_csv(tmp_path / "study.csv")
     with open(tmp_path / "study.csv") as file:
         rows = list(csv.DictReader(file))

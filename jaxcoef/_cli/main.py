@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import __version__
-from . import rates, show, verify
+from . import check, rates, show, verify
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="jaxcoef", description="Coefficient-regularized kernel least squares.")
     parser.add_argument("--version", action="version", version=f"jaxcoef {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for module in rates, show, verify:
+    for module in rates, show, verify, check:
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)

@@ -97,6 +97,8 @@ def join(
             cluster_detection_method="deactivate",
             # By default the coordinator would listen on every interface.
             coordinator_bind_address=coordinator,
+            # A batch system may start the hosts far more than JAX's five minutes apart.
+            initialization_timeout=3600,
         )
     if platform == "gpu" and jax.default_backend() != "gpu":
         raise ValueError(

@@ -15,8 +15,8 @@ from .._sampling.problem import Problem
 from .._solvers.dense import Dense
 from .._solvers.krylov import Krylov
 from .._solvers.low_rank import LowRank
-from .._studies import devices
-from .._studies.result import load
+from .._studies import devices, hosts
+from .._studies.load import load
 from .._studies.sweep import sweep
 from .._studies.tune import default_range
 from . import demo, options, report
@@ -51,8 +51,9 @@ def run(arguments: argparse.Namespace) -> int:
     started = time.monotonic()
     options.join(arguments.device, arguments.coordinator, arguments.processes, arguments.process_id)
     speaks = jax.process_index() == 0
-    stem = _stem(arguments.out, arguments.force)
-    with precision(arguments.dtype):
+    with hosts.together(), precision(arguments.dtype):
+        # Only process 0 writes, so only it needs the folder.
+        stem = _stem(arguments.out, arguments.force) if speaks else Path("rates")
         is_demo = arguments.problem in demo.NAMES
         problem = (
             demo.problems(arguments.problem)
@@ -64,11 +65,11 @@ def run(arguments: argparse.Namespace) -> int:
             lams: Any = np.hstack(arguments.lams)
         else:
             lams = demo.LAMS if is_demo else _grid(key, problem, np.dtype(arguments.dtype))
-    # A user's problem may need a quadratic solver.
-    sizes = np.hstack(arguments.sizes or [2 ** np.arange(7, 21 if is_demo else 12)])
-    checkpoint = arguments.checkpoint or _own_checkpoint(arguments, stem)
-    if checkpoint.resolve() == Path(f"{stem}.npz").resolve():
-        raise ValueError(f"--checkpoint must differ from the output, {stem}.npz")
+        # A user's problem may need a quadratic solver.
+        sizes = np.hstack(arguments.sizes or [2 ** np.arange(7, 21 if is_demo else 12)])
+        checkpoint = arguments.checkpoint or _own_checkpoint(arguments, stem)
+        if speaks and checkpoint.resolve() == Path(f"{stem}.npz").resolve():
+            raise ValueError(f"--checkpoint must differ from the output, {stem}.npz")
     if speaks:
         print(f"Device: {devices.describe()}, {arguments.dtype}", flush=True)
     study = sweep(

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._core.files import atomically
 from .._studies.export import aligned, best_at_edge
 from .._studies.plots import legend
 from .._studies.result import Comparison, Sweep
-from .._studies.storage import atomically
 
 
 class Prediction(NamedTuple):

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from .._studies.result import load
+from .._fitting.model import Model
+from .._studies.load import load
 from . import demo, report
 
 
@@ -18,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     study = load(arguments.study)
+    if isinstance(study, Model):
+        raise ValueError(f"{arguments.study} holds a model, and show draws studies")
     if arguments.out and not arguments.out.suffix:
         arguments.out = arguments.out.with_suffix(".png")
     for path in arguments.out, arguments.csv:

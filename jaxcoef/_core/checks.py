@@ -145,7 +145,7 @@ def points(name: str, value: Any) -> Any:
         raise ValueError(
             f"{name} must be non-empty, of shape (n,) or (n, d), got shape {value.shape}"
         )
-    return value.reshape(len(value), -1)
+    return value if value.ndim == 2 else value[:, None]
 
 
 def require_resolved(name: str, x: Any, dtype: np.dtype, beside: Any = None) -> None:

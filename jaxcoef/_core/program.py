@@ -18,6 +18,10 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, primitives
 from jax.extend.linear_util import WrappedFun
 
+from .placement import as_traced
+
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+
 
 class Program:
     """Call as `program(numbers, *arguments)`, with the numbers that `trace` returned."""
@@ -38,8 +42,8 @@ class Program:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
-            "a model whose kernel holds a function cannot be pickled; store its coef and centres, "
-            "and predict with coef @ jaxcoef.gram(kernel, x_new, centres).T"
+            "a model whose kernel holds a function cannot be pickled; "
+            "use model.save(path) and jaxcoef.load(path, kernel)"
         )
 
     def digest(self) -> str:
@@ -55,13 +59,17 @@ class Program:
             if argument.shape != aval.shape:
                 raise ValueError(f"expected a point of shape {aval.shape}, got {argument.shape}")
             typed.append(argument if argument.dtype == aval.dtype else argument.astype(aval.dtype))
-        return jnp.asarray(evaluate(self._jaxpr, constants, typed, literals=iter(literals))[0])
+
+        def run(constants: Sequence, literals: Sequence, typed: Sequence) -> Array:
+            return jnp.asarray(evaluate(self._jaxpr, constants, typed, literals=iter(literals))[0])
+
+        return as_traced(run, [v.aval for v in self._jaxpr.constvars])(constants, literals, typed)
 
 
 def trace(function: Callable[..., Array], *arguments: Any) -> tuple[Program, tuple]:
     """Split a function of arguments with these shapes into its program and its numbers."""
     # The new lambda defeats JAX's cache of traces.
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest"), jax.sharding.use_abstract_mesh(_NO_MESH):
         closed: Any = jax.make_jaxpr(lambda *arguments: function(*arguments))(*arguments)
     _require_indices_in_range(closed.jaxpr)
     literals = [
@@ -138,14 +146,14 @@ def _fingerprint(value: Any) -> Hashable:
     if isinstance(value, tuple):
         return tuple(map(_fingerprint, value))
     if isinstance(value, np.ndarray | jax.Array):
-        return value.shape, value.dtype, as_bytes(value)
+        return value.shape, value.dtype, as_numpy(value).tobytes()
     # A custom derivative rule is wrapped anew at each trace; its source location is stable.
     return value.debug_info.func_src_info if isinstance(value, WrappedFun) else value
 
 
-def as_bytes(array: Any) -> bytes:
-    is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
+def as_numpy(array: Any) -> np.ndarray:
+    is_key = jnp.issubdtype(jnp.result_type(array), jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(array) if is_key else array)
 
 
 def bind(equation: Any, inputs: list) -> list:

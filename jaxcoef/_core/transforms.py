@@ -131,10 +131,31 @@ def scan_tiles(visit: Callable[[Any, Any], tuple], start: Any, tiles: Any) -> tu
 
 
 def map_rows(function: Callable[[Any], Any], inputs: Any, rows: int) -> Any:
-    """Apply a row-wise function to tiles, so that one tile's temporaries are alive at a time."""
-    total = len(jax.tree.leaves(inputs)[0])
-    if total <= rows:
+    """Apply a row-wise function to tiles, so that one tile's temporaries are alive at a time.
+
+    The count of rows may be symbolic, as under `jax.export`.
+    """
+    total = jax.tree.leaves(inputs)[0].shape[0]
+    is_symbolic = jax.export.is_symbolic_dim(total)
+    if not is_symbolic and total <= rows:
         return function(inputs)
-    tiles = jax.tree.map(lambda leaf: split_rows(leaf, rows), inputs)
-    _, outputs = scan_tiles(lambda _, tile: (None, function(tile)), None, tiles)
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:total], outputs)
+    count = (total + rows - 1) // rows
+    height = jax.core.min_dim(total, rows) if is_symbolic else -(-total // count)
+    # The last tile overlaps the one before it. Cutting off a padded one would copy the result.
+    starts = jnp.minimum(jnp.arange(count) * height, total - height)
+    # Under `jit` it is traced once, for its shapes and for the loop.
+    function = jax.jit(function)
+
+    def tile_at(start: Array) -> Any:
+        return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, height), inputs)
+
+    def fill(outputs: Any, start_and_tile: tuple) -> tuple[Any, None]:
+        start, tile = start_and_tile
+        write = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(write, outputs, function(tile)), None
+
+    empty = jax.tree.map(
+        lambda leaf: jnp.zeros_like(leaf, shape=(total, *leaf.shape[1:])),
+        jax.eval_shape(function, tile_at(starts[0])),
+    )
+    return scan_tiles(fill, empty, (starts, jax.vmap(tile_at)(starts)))[0]

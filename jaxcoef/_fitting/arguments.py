@@ -60,10 +60,8 @@ class Arguments(NamedTuple):
                 )
             checks.require("weights", counted(weights), checks.NON_NEGATIVE)
             weights = checks.cast(weights.ravel(), dtype)
-        require_memory(
-            2 * lam.size * y.size * dtype.itemsize, "a result for each lam", "pass lam in parts"
-        )
-        job = Job(rows, x.shape[1], dtype, smallest(lam), outputs=y.size // rows)
+        job = Job(rows, x.shape[1], dtype, smallest(lam), outputs=y.size // rows, lams=lam.size)
+        require_memory(job.result_bytes, "a result for each lam", "pass lam in parts")
         x, y, lam = (checks.cast(array, dtype) for array in (x, y, lam))
         return cls(stage(as_kernel(kernel), job.dim, dtype), x, y, lam, weights, size, job)
 

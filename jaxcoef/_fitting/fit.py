@@ -10,15 +10,18 @@ from jaxtyping import Array
 
 from .._core import checks
 from .._core.numerics import poison
+from .._core.placement import on_any_mesh, on_device_of_data
 from .._core.status import Status, first_failure, flag, raise_if_failed
 from .._kernels.algebra import Kernel, KernelLike
 from .._solvers.base import Data, Solver
 from .._solvers.default import admit, fallback, resolve, unless_too_fine
 from .._solvers.low_rank import LowRank, range_of
+from .._solvers.series import Series
 from .arguments import Arguments, screen
-from .model import Model
+from .model import Model, with_series
 
 
+@on_device_of_data
 def fit(
     kernel: KernelLike,
     x: Any,
@@ -55,11 +58,14 @@ def fit(
     given = Arguments.checked(kernel, x, y, lam, weights, size)
     second = fallback(solver, given.kernel, given.job)
     solver = resolve(solver, given.kernel, given.job)
-    admit(solver, given.job)
+    admit(solver, given.job, beside=given.job.result_bytes)
     if isinstance(solver, LowRank):
-        support = None if checks.is_traced(given.x, given.size) else range_of(given.x[: given.size])
+        is_traced = checks.is_traced(given.x, given.size)
+        support = None if is_traced else range_of(np.asarray(given.x)[: given.size])
         solver = solver.prepared(given.kernel, support, given.job, exact_coef=True)
-    model = refining(lambda solver: _fit(*given.traced, solver, second), solver, given.kernel)
+    model = refining(
+        lambda solver: with_series(*_fit(*given.traced, solver, second)), solver, given.kernel
+    )
     raise_if_failed(model.status, given.lam)
     return model
 
@@ -78,6 +84,7 @@ def refining(call: Callable[[Solver], Any], solver: Solver, kernel: Kernel) -> A
 
 
 @jax.jit
+@on_any_mesh
 def _fit(
     kernel: Kernel,
     x: Array,
@@ -87,7 +94,7 @@ def _fit(
     size: Array,
     solver: Solver,
     second: Solver | None,
-) -> Model:
+) -> tuple[Model, Series | None]:
     data = Data(x, y.reshape(len(y), -1), weights, size)
     status, safe_lam = screen(lam.ravel(), size, len(x))
     solution = solver.solve(kernel, data, safe_lam)
@@ -101,11 +108,12 @@ def _fit(
         solution.status,
         flag(~jnp.isfinite(solution.coef).all((1, 2)), Status.NOT_FINITE),
     )
-    return Model(
+    model = Model(
         coef=poison(solution.coef, status == 0).swapaxes(1, 2).reshape(lam.shape + y.shape),
         centres=data.x,
         kernel=kernel,
         status=status.reshape(lam.shape),
         approximation=solution.approximation.reshape(lam.shape),
-        series=solution.series,
+        shortcut=solution.shortcut,
     )
+    return model, solution.series

@@ -1,5 +1,7 @@
 """A fitted function, or an array of them."""
 
+import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +15,14 @@ from jaxtyping import Array, Bool, Float, Int
 from .._core import checks
 from .._core.hardware import require_memory
 from .._core.numerics import poison
+from .._core.placement import on_any_mesh, on_device_of_data
+from .._core.status import Status, first_failure, flag
 from .._core.transforms import any_in_batch
 from .._kernels.algebra import Kernel
 from .._kernels.gram import Points, gram_product
-from .._solvers.series import Series
+from .._solvers.series import ChebyshevSeries, Series, Shortcut
+from .._solvers.shortcut import OwnFeatures, Pickled
+from . import model_file
 
 
 class Model(eqx.Module):
@@ -30,12 +36,15 @@ class Model(eqx.Module):
         approximation: the estimated relative error of `LowRank(tol=...)`, and otherwise 0.
     """
 
+    # What the shortcut gives for this very object. It is no field, so no changed copy inherits it.
+    __slots__ = ("_series",)
+
     coef: Float[Array, "..."]
     centres: Float[Array, "T d"]
     kernel: Kernel
     status: Int[Array, "*lam"]
     approximation: Float[Array, "*lam"]
-    series: Series | None = eqx.field(repr=False)
+    shortcut: Shortcut | None = eqx.field(default=None, repr=False)
 
     def __hash__(self) -> int:
         # `jax.jit(model)` needs one, and arrays have none.
@@ -51,6 +60,7 @@ class Model(eqx.Module):
         """`y.shape[1:]`."""
         return self.coef.shape[self.status.ndim + 1 :]
 
+    @on_device_of_data
     def __call__(self, x_new: Any) -> Float[Array, "..."]:
         """Predict at points of shape `(n, d)`, or `(n,)` in one dimension.
 
@@ -66,40 +76,142 @@ class Model(eqx.Module):
                 f"{self.centres.shape[-2:]}"
             )
         checks.require_resolved("x_new", x_new, dtype, beside=self.centres)
-        numbers = len(x_new) * (self.coef.size // self.centres.shape[-2])
-        require_memory(numbers * dtype.itemsize, "predicting x_new", "pass it in parts")
-        return in_own_precision(self, lambda: predict(self, checks.cast(x_new, dtype)), x_new)
+        if not jax.export.is_symbolic_dim(x_new.shape[0]):
+            numbers = len(x_new) * (self.coef.size // self.centres.shape[-2])
+            require_memory(numbers * dtype.itemsize, "predicting x_new", "pass it in parts")
+        return in_own_precision(
+            self, lambda: predict(self, series_of(self), checks.cast(x_new, dtype)), x_new
+        )
+
+    def __getitem__(self, index: Any) -> "Model":
+        """The fits at these places in `lam`, indexed as `lam` itself would be.
+
+        In a stack of models from `vmap`, the stack's axes come first. A traced index that is out
+        of range gives a failed fit.
+        """
+        entries, stacked = index if isinstance(index, tuple) else (index,), self.centres.ndim - 2
+        if stacked and entries and entries[0] is Ellipsis:
+            entries = (slice(None),) * (self.status.ndim - len(entries) + 1) + entries[1:]
+        members = _places(self.status.shape[:stacked], entries[:stacked])
+        places = _places(self.status.shape[stacked:], entries[stacked:])
+        return in_own_precision(self, lambda: _take(self, members, places), index)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write one `.npz` file, atomically and with no pickle. `jaxcoef.load` reads it.
+
+        A kernel that holds a function is not stored: pass it to `load` again.
+        """
+        model_file.write(path, vars(self))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "series" in state:
+            vars(self)["shortcut"] = _shortcut_of_release_0_2(self, vars(self).pop("series"))
 
 
-def in_own_precision(model: Model, compute: Callable[[], Array], *inputs: Any) -> Any:
+def _shortcut_of_release_0_2(model: Model, series: Series | None) -> Shortcut | None:
+    if not isinstance(series, ChebyshevSeries):
+        return None if series is None else OwnFeatures()
+    coef: Any = np.moveaxis(np.asarray(model.coef), model.status.ndim, model.centres.ndim - 2)
+    return Pickled(series, model.kernel, model.centres, coef.reshape(*model.centres.shape[:-1], -1))
+
+
+def with_series(model: Model, series: Series | None) -> Model:
+    object.__setattr__(model, "_series", series)
+    return model
+
+
+def series_of(model: Model) -> Series | None:
+    """The model as a series, if it has a shortcut. It is worked out once for each object."""
+    series = getattr(model, "_series", None)
+    if series is not None or model.shortcut is None:
+        return series
+    if checks.is_traced(model):
+        return _series(model)
+    with jax.core.eval_context():
+        series = _series(model)
+    with_series(model, series)
+    return series
+
+
+def in_own_precision(model: Model, compute: Callable[[], Any], *inputs: Any) -> Any:
     """A float64 model from a driver stays float64 when JAX's default is not, by giving NumPy."""
     if model.centres.dtype.itemsize <= checks.default_dtype().itemsize:
         return compute()
     if checks.is_traced(inputs):
         raise TypeError("to trace a float64 model, set jax.config.update('jax_enable_x64', True)")
     with jax.enable_x64(True), jax.core.eval_context():
-        return np.asarray(compute())
+        return jax.device_get(compute())
+
+
+def _columns(model: Model) -> Float[Array, "T functions"]:
+    return jnp.moveaxis(model.coef, model.status.ndim, 0).reshape(len(model.centres), -1)
+
+
+def _places(shape: tuple[int, ...], index: tuple) -> Any:
+    """The flat positions that an index picks; -1 where a traced one is out of range."""
+    places = np.arange(math.prod(shape)).reshape(shape)
+    if checks.is_traced(index):
+        return jnp.asarray(places).at[index].get(mode="fill", fill_value=-1)
+    try:
+        return places[index]
+    except IndexError as error:
+        raise IndexError(f"the model holds fits of shape {shape}: {error}") from None
 
 
 @jax.jit
-def predict(model: Model, x: Points) -> Array:
+@on_any_mesh
+def _take(model: Model, members: Int[Array, "..."], places: Int[Array, "..."]) -> Model:
+    def pick(tree: Any, axes: int, place: Array) -> Any:
+        def entry(leaf: Array) -> Array:
+            return leaf.reshape(math.prod(leaf.shape[:axes]), *leaf.shape[axes:])[place]
+
+        return jax.tree.map(entry, tree)
+
+    def of_member(member: Array) -> Model:
+        one = pick(model, model.centres.ndim - 2, member)
+        fits = one.coef, one.status, one.approximation
+        coef, status, approximation = pick(fits, one.status.ndim, places)
+        exists = (member >= 0) & (places >= 0)
+        status = first_failure(flag(~exists, Status.BAD_ARGUMENT), status)
+        coef = poison(coef, exists)
+        return Model(coef, one.centres, one.kernel, status, approximation, one.shortcut)
+
+    for _ in range(members.ndim):
+        of_member = jax.vmap(of_member)
+    return of_member(members)
+
+
+@jax.jit
+@on_any_mesh
+def _series(model: Model) -> Series | None:
+    if model.centres.ndim > 2:
+        return jax.vmap(_series)(model)
+    assert model.shortcut
+    return model.shortcut.series(model.kernel, model.centres, _columns(model))
+
+
+@jax.jit
+@on_any_mesh
+def predict(model: Model, series: Series | None, x: Points) -> Array:
     if model.centres.ndim > 2:
         # A stack of models, as `vmap(fit)` returns.
-        return jax.vmap(predict, (0, None))(model, x)
-    lam_shape = model.status.shape
+        return jax.vmap(predict, (0, 0, None))(model, series, x)
 
     def from_centres() -> Array:
-        columns = jnp.moveaxis(model.coef, len(lam_shape), 0).reshape(len(model.centres), -1)
-        return gram_product(model.kernel, x, model.centres, columns)
+        return gram_product(model.kernel, x, model.centres, _columns(model))
 
-    if model.series is None:
+    if series is None:
         values = from_centres()
     else:
-        covered, fast = model.series.covers(x), model.series(x)
+        covered, fast = series.covers(x), series(x)
         values = lax.cond(
             any_in_batch(~covered),
             lambda: jnp.where(covered[:, None], fast, from_centres()),
             lambda: fast,
         )
-    values = values.reshape(len(x), *lam_shape, *model.outputs)
-    return poison(jnp.moveaxis(values, 0, len(lam_shape)), model.ok)
+    values = values.reshape(x.shape[0], *model.status.shape, *model.outputs)
+    return poison(jnp.moveaxis(values, 0, model.status.ndim), model.ok)

@@ -1,19 +1,39 @@
-"""Optimizing widths and `lam` without ever making them negative."""
+"""Optimizing widths and `lam` without ever leaving their range."""
 
+import functools
+import math
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._core import checks
+from .._core.function import stage
+from .._core.numerics import nonzero, underflow
+from .._core.placement import on_any_mesh, on_device_of_data
+from .._kernels.algebra import Kernel, KernelLike, as_kernel
+from .._kernels.gram import Points, gram_matrix
 
 if TYPE_CHECKING:
     import optax
 
+# A longer step down, added to the parameter, could round it to zero.
+_LONGEST_STEP = 10.0
+# The least `lam / sup|k|**2` that is always served, by bytes per number.
+_ALWAYS_SERVED = {8: 1e-12, 4: 1e-6}
 
-def keep_positive(optimizer: "optax.GradientTransformation") -> "optax.GradientTransformation":
+
+def keep_positive(
+    optimizer: "optax.GradientTransformation",
+) -> "optax.GradientTransformationExtraArgs":
     """An optax optimizer that steps in the logarithm of each parameter's size.
 
     Parameters keep their signs, and a learning rate of 0.1 moves each by about 10% whatever its
-    units. Pass `params` to `update`. Use `optax.partition` for parameters that may change sign.
+    units. Pass `params` to `update`, and for `optax.lbfgs` its usual `value`, `grad` and
+    `value_fn`. Use `optax.partition` for parameters that may change sign. Weight decay, as in
+    `optax.adamw`, shrinks the logarithms, and so pulls each parameter towards 1 and not towards 0.
 
     Example:
         >>> import jaxcoef as jc, optax
@@ -24,20 +44,87 @@ def keep_positive(optimizer: "optax.GradientTransformation") -> "optax.GradientT
     """
     import optax  # Slow to import.
 
-    def logs(params: Any) -> Any:
-        return jax.tree.map(lambda p: jnp.log(jnp.abs(p)), params)
+    inner = optax.with_extra_args_support(optimizer)
 
-    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(gradients: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if params is None:
             raise ValueError(
                 "keep_positive needs the parameters: call update(grads, state, params)"
             )
-        steps, state = optimizer.update(
-            jax.tree.map(jnp.multiply, gradients, params), state, logs(params)
-        )
-        # A longer step down could round the parameter to zero.
-        return jax.tree.map(
-            lambda p, step: p * jnp.expm1(jnp.maximum(step, -10)), params, steps
-        ), state
+        logs = _logs(params)
 
-    return optax.GradientTransformation(lambda params: optimizer.init(logs(params)), update)
+        def in_logs(gradients: Any) -> Any:
+            return jax.tree.map(jnp.multiply, gradients, params)
+
+        def value_at(new_logs: Any, **options: Any) -> Array:
+            """A line search backs off from an infinite value, so it asks only for steps allowed."""
+            steps = jax.tree.map(jnp.subtract, new_logs, logs)
+            allowed = jax.tree.map(lambda p, s: (s >= _lowest_step(p)).all(), params, steps)
+            moved = jax.tree.map(lambda p, s: p * jnp.exp(s), params, _limited(params, steps))
+            value = extra["value_fn"](moved, **options)
+            return jnp.where(jnp.all(jnp.array(jax.tree.leaves(allowed))), value, jnp.inf)
+
+        converted = dict(extra)
+        if "grad" in extra:
+            converted["grad"] = in_logs(extra["grad"])
+        if "value_fn" in extra:
+            # optax reads from the signature which further arguments the function takes.
+            converted["value_fn"] = functools.wraps(extra["value_fn"])(value_at)
+        steps, state = inner.update(in_logs(gradients), state, logs, **converted)
+        steps = _limited(params, steps)
+        # `optax.value_and_grad_from_state` hands a line search's last gradient to the caller.
+        if "value_fn" in extra and (kept := optax.tree.get(state, "grad")) is not None:
+            kept = jax.tree.map(lambda g, p, s: g / (p * jnp.exp(s)), kept, params, steps)
+            state = optax.tree.set(state, grad=kept)
+        return jax.tree.map(lambda p, step: p * jnp.expm1(step), params, steps), state
+
+    return optax.GradientTransformationExtraArgs(lambda params: inner.init(_logs(params)), update)
+
+
+def _logs(params: Any) -> Any:
+    return jax.tree.map(lambda p: jnp.log(jnp.abs(p)), params)
+
+
+def _lowest_step(parameter: Array) -> Array:
+    to_underflow = math.log(underflow(jnp.result_type(parameter, float))) - _logs(parameter)
+    return jnp.clip(to_underflow, -_LONGEST_STEP, 0)
+
+
+def _limited(params: Any, steps: Any) -> Any:
+    return jax.tree.map(lambda p, step: jnp.maximum(step, _lowest_step(p)), params, steps)
+
+
+@on_device_of_data
+def lam_floor(kernel: KernelLike, x: Any) -> Float[Array, ""]:
+    """The smallest `lam` that `fit` always serves: `1e-12 * sup|k|**2`, or `1e-6` in float32.
+
+    To train `lam`, add a positive parameter to this floor. It follows the kernel's scale as that
+    is trained too. The supremum is taken over the extreme points of `x` and 512 others.
+
+    Example:
+        >>> import jaxcoef as jc, numpy as np
+        >>> x = np.linspace(0, 1, 50, dtype=np.float32)
+        >>> f"{jc.lam_floor(10 * jc.kernels.Gaussian(0.2), x):.1e}"
+        '1.0e-04'
+    """
+    x = checks.points("x", x)
+    checks.require("x", x, checks.FINITE)
+    dtype = checks.working_dtype(x)
+    kernel = stage(as_kernel(kernel), x.shape[1], dtype)
+    return _ALWAYS_SERVED[dtype.itemsize] * kernel_scale(kernel, checks.cast(x, dtype))
+
+
+def kernel_scale(kernel: Kernel, x: Points) -> Float[Array, ""]:
+    """`sup|k|**2`, from the extreme points and up to 512 others; 1 for a kernel that is 0."""
+    scale = _largest_square(kernel, x)
+    if not checks.is_traced(scale) and not np.isfinite(scale):
+        raise ValueError("kernel is NaN or infinite at some of the points")
+    return scale
+
+
+@jax.jit
+@on_any_mesh
+def _largest_square(kernel: Kernel, x: Points) -> Float[Array, ""]:
+    spread = np.linspace(0, len(x) - 1, min(len(x), 512), dtype=int)
+    probes = x[jnp.concatenate([spread, x.argmin(0), x.argmax(0)])]
+    return nonzero(jnp.abs(gram_matrix(kernel, probes, probes)).max() ** 2)

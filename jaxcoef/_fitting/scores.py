@@ -20,6 +20,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._core.numerics import einsum, matmul, nonzero, poison
+from .._core.placement import on_any_mesh, on_device_of_data
 from .._core.status import Status, first_failure, flag, raise_if_failed
 from .._core.transforms import is_perturbed, one_at_a_time_on_cpu, sparse_jvp
 from .._kernels.algebra import Kernel, KernelLike
@@ -58,6 +59,7 @@ class Influence(NamedTuple):
 Criterion = Callable[[Influence], Array]
 
 
+@on_device_of_data
 def loo_error(kernel: KernelLike, x: Any, y: Any, lam: Any, *, weights: Any = None) -> Array:
     """The exact leave-one-out score, `mean(weights * residual**2)`, of shape `lam.shape`.
 
@@ -67,6 +69,7 @@ def loo_error(kernel: KernelLike, x: Any, y: Any, lam: Any, *, weights: Any = No
     return _checked_score(Influence.left_out, Arguments.checked(kernel, x, y, lam, weights))
 
 
+@on_device_of_data
 def gcv_error(kernel: KernelLike, x: Any, y: Any, lam: Any, *, weights: Any = None) -> Array:
     """The score `mean(weights * residual**2) / (1 - h)**2`, of shape `lam.shape`.
 
@@ -84,6 +87,7 @@ def _checked_score(criterion: Criterion, given: Arguments) -> Array:
 
 
 @partial(jax.jit, static_argnums=0)
+@on_any_mesh
 def _score(
     criterion: Criterion, kernel: Kernel, x: Array, y: Array, lam: Array, weights: Any, size: Array
 ) -> tuple[Array, Array]:

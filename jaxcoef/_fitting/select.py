@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from .._core import checks
-from .._kernels.algebra import Kernel, KernelLike
-from .._kernels.gram import gram_matrix
+from .._core.placement import on_device_of_data
+from .._kernels.algebra import KernelLike
 from .._solvers import moments, operator
 from .._solvers.base import Solver
 from .._solvers.default import require_solver
@@ -20,6 +20,7 @@ from .._solvers.low_rank import LowRank
 from .arguments import Arguments
 from .fit import fit
 from .model import Model
+from .positive import kernel_scale
 from .scores import gcv_error, loo_error
 
 _SCORES = {"loo": loo_error, "gcv": gcv_error}
@@ -53,6 +54,7 @@ class Selection:
         return self.lam in (self.lams.min(), self.lams.max())
 
 
+@on_device_of_data
 def select(
     kernel: KernelLike,
     x: Any,
@@ -93,7 +95,7 @@ def select(
         large = size > _LARGEST_DENSE and not isinstance(solver, Dense)
         if large and criterion in _SCORES:
             criterion = "kfold"
-        scale = kernel_scale(given.kernel, given.x)
+        scale = float(kernel_scale(given.kernel, given.x))
         if large and solver is None:
             lowest = _grid(scale, LowRank(), dtype, large) if grid is None else grid
             with contextlib.suppress(NotExpandableError):
@@ -118,18 +120,6 @@ def select(
         lam = float(grid[np.argmin(np.asarray(scores))])
         model = fit(given.kernel, given.x, given.y, lam, weights=given.weights, solver=solver)
         return Selection(lam, grid, np.asarray(scores), jax.device_get(model), criterion)
-
-
-def kernel_scale(kernel: Kernel, x: Any) -> float:
-    """`sup|k|**2`, from the extreme points and up to 512 others."""
-    x = np.asarray(x)
-    probes = np.concatenate(
-        [x[np.linspace(0, len(x) - 1, 512, dtype=int)], x[x.argmin(0)], x[x.argmax(0)]]
-    )
-    largest = float(np.abs(gram_matrix(kernel, probes, probes)).max())
-    if not np.isfinite(largest):
-        raise ValueError("kernel is NaN or infinite at some of the points")
-    return largest**2 or 1.0
 
 
 def _grid(scale: float, solver: Solver | None, dtype: np.dtype, large: bool) -> np.ndarray:

@@ -9,8 +9,9 @@ from jaxtyping import Array, Float
 
 from .._core import checks
 from .._core.function import stage
-from .._core.hardware import require_memory, tile_rows
+from .._core.hardware import memory, require_memory, tile_rows
 from .._core.numerics import matmul
+from .._core.placement import on_any_mesh, on_device_of_data
 from .._core.transforms import map_rows
 from .algebra import Kernel, KernelLike, as_kernel
 from .pairwise import Points, by_coordinate, gram_tile
@@ -20,6 +21,7 @@ from .pairwise import Points, by_coordinate, gram_tile
 _INTERMEDIATE_ENTRIES = 2**28
 
 
+@on_device_of_data
 def gram(kernel: KernelLike, x: Any, u: Any = None) -> Float[Array, "n m"]:
     """The matrix `K[i, j] = kernel(x[i], u[j])`.
 
@@ -41,18 +43,21 @@ def gram(kernel: KernelLike, x: Any, u: Any = None) -> Float[Array, "n m"]:
         "ask for fewer points at a time",
     )
     kernel = stage(as_kernel(kernel), x.shape[1], dtype)
-    return gram_matrix(kernel, checks.cast(x, dtype), checks.cast(u, dtype))
+    return _gram(kernel, checks.cast(x, dtype), checks.cast(u, dtype))
 
 
 @jax.jit
 def gram_matrix(kernel: Kernel, x: Points, u: Points) -> Float[Array, "n m"]:
     centres = by_coordinate(u)
-    rows = _INTERMEDIATE_ENTRIES // (len(u) * _entries_per_pair(kernel, x))
+    rows = min(_INTERMEDIATE_ENTRIES, memory() // 32) // (len(u) * _entries_per_pair(kernel, x))
     return map_rows(
         lambda tile: gram_tile(kernel, tile, centres),
         x,
         rows if rows >= len(x) else tile_rows(len(u)),
     )
+
+
+_gram = jax.jit(on_any_mesh(gram_matrix))
 
 
 @jax.jit

@@ -118,6 +118,12 @@ def _as_value(value: Any) -> _Value:
 
 
 def _apply(equation: Any, inputs: list) -> list[_Value]:
+    # Part of a kernel may have been traced for another kind of mesh.
+    with equation.ctx.manager:
+        return _by_coordinates(equation, inputs)
+
+
+def _by_coordinates(equation: Any, inputs: list) -> list[_Value]:
     values = list(map(_as_value, inputs))
     depends_on = functools.reduce(operator.or_, (value.depends_on for value in values), 0)
     primitive, shapes = equation.primitive, [v.aval.shape for v in equation.invars]

@@ -6,15 +6,14 @@ from .._solvers.base import Job, Solver
 from .._solvers.default import admit
 from .._solvers.low_rank import LowRank
 
-_MOST_LANES = 1024
-# Progress and checkpoints wait for a whole batch.
-_BATCH_SECONDS = 1.0
+# Long enough to fill a GPU, and short enough that idle lanes cost far less than a compilation.
+_BATCH_SECONDS = 0.25
 
 
 def seconds(problem: Problem, solver: Solver, job: Job) -> float:
     """A fit that is not streamed must also be evaluated at every node."""
     pairs = 0 if isinstance(solver, LowRank) else float(job.size) * min(problem.nodes, 8192)
-    return solver.seconds(job) + pairs * (2e-9 if hardware.on_cpu() else 2e-11)
+    return solver.seconds(job) + hardware.seconds(2 * pairs, job.dtype, gpu_gain=100)
 
 
 def memory(problem: Problem, solver: Solver, job: Job) -> float:
@@ -37,9 +36,8 @@ def admit_replicates(
 
 
 def lanes(problem: Problem, solver: Solver, job: Job) -> int:
-    """Replicates to run at once. A CPU is fastest with one, which stays in its cache."""
-    if hardware.on_cpu():
-        return 1
-    affordable = hardware.free_memory() / 2 / memory(problem, solver, job)
+    """Replicates to run at once, however many are asked for, so that one program serves all."""
+    here = hardware.current()
+    affordable = here.memory / 4 / memory(problem, solver, job)
     timely = _BATCH_SECONDS / seconds(problem, solver, job)
-    return min(job.replicates, hardware.power_of_two(min(affordable, timely, _MOST_LANES)))
+    return hardware.power_of_two(min(affordable, timely, here.lanes))

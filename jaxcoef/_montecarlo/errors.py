@@ -13,20 +13,23 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._core import checks
+from .._core.placement import on_any_mesh, on_device_of_data
 from .._core.status import raise_if_failed
 from .._core.transforms import is_perturbed, perturbed_leaves, shielded, sparse_jvp
 from .._fitting.fit import refining
-from .._fitting.model import Model, in_own_precision, predict
+from .._fitting.model import Model, in_own_precision, predict, series_of
 from .._sampling.laws import support
 from .._sampling.problem import Problem, require_problem, sample_size, staged
 from .._sampling.quadrature import integrate, pooled
 from .._solvers.base import Job, Solver
 from .._solvers.default import fallback, resolve, smallest
 from .._solvers.low_rank import LowRank
+from .._solvers.series import Series
 from . import cost
 from .experiment import Experiment, limit_rules, over_replicates, set_up
 
 
+@on_device_of_data
 def l2_error(problem: Problem, model: Model) -> Float[Array, "*lam"]:
     """The distance from a model to the problem's target, in L2 of the limit marginal.
 
@@ -41,22 +44,28 @@ def l2_error(problem: Problem, model: Model) -> Float[Array, "*lam"]:
     if model.outputs not in ((), (1,)):
         raise ValueError(f"model must have one output like the target, got {model.outputs[0]}")
     dtype = np.dtype(model.centres.dtype)
-    error = in_own_precision(model, lambda: _l2_error(staged(problem, dtype), model), problem)
+    error = in_own_precision(
+        model, lambda: _l2_error(staged(problem, dtype), model, series_of(model)), problem
+    )
     if not checks.is_traced(error) and (np.asarray(model.ok) & ~np.isfinite(error)).any():
         raise ValueError("problem's target or model's kernel is not finite under the marginal")
     return error
 
 
 @jax.jit
-def _l2_error(problem: Problem, model: Model) -> Array:
+@on_any_mesh
+def _l2_error(problem: Problem, model: Model, series: Series | None) -> Array:
     rules = limit_rules(problem, model.centres.dtype, problem.nodes)
 
     def errors(i: int) -> Array:
-        return rules[i].errors(predict(model, rules[i].points).reshape(model.status.size, -1).T)
+        return rules[i].errors(
+            predict(model, series, rules[i].points).reshape(model.status.size, -1).T
+        )
 
     return pooled(integrate(rules, errors)).reshape(model.status.shape)
 
 
+@on_device_of_data
 def expected_error(
     key: Array,
     problem: Problem,
@@ -97,8 +106,11 @@ def expected_error(
         solver = solver.prepared(problem.kernel, box, job, exact_coef=False)
 
     def call(solver: Solver) -> _Mean:
-        plan = _Plan(capacity, replicates, cost.lanes(problem, second or solver, job), second)
-        return _expected_error(plan, key, problem, solver, size, checks.cast(lam, dtype))
+        arguments = key, problem, solver, size, checks.cast(lam, dtype)
+        plan = _Plan(capacity, None, cost.lanes(problem, second or solver, job), second)
+        if checks.is_traced(arguments):
+            plan = plan._replace(replicates=replicates, lanes=min(plan.lanes, replicates))
+        return _expected_error(plan, *arguments, replicates)
 
     mean = refining(call, solver, problem.kernel)
     raise_if_failed(mean.status, lam)
@@ -107,7 +119,8 @@ def expected_error(
 
 class _Plan(NamedTuple):
     capacity: int
-    replicates: int
+    # Reverse mode needs a loop of fixed length. An eager call leaves the count out of the program.
+    replicates: Any
     lanes: int
     fallback: Solver | None
 
@@ -118,12 +131,22 @@ class _Mean(NamedTuple):
 
 
 @partial(jax.jit, static_argnums=0)
+@on_any_mesh
 def _expected_error(
-    plan: _Plan, key: Array, problem: Problem, solver: Solver, size: Array, lam: Array
+    plan: _Plan,
+    key: Array,
+    problem: Problem,
+    solver: Solver,
+    size: Array,
+    lam: Array,
+    replicates: Array,
 ) -> _Mean:
     experiment = set_up(problem, solver, lam.dtype, reversible=True)
     experiment = dataclasses.replace(experiment, lanes=plan.lanes, fallback=plan.fallback)
-    mean = _mean_error(plan, experiment, lam.ravel(), key, size)
+    if plan.replicates is None:
+        mean = _plain_mean(plan._replace(replicates=replicates), experiment, lam.ravel(), key, size)
+    else:
+        mean = _mean_error(plan, experiment, lam.ravel(), key, size)
     return _Mean(mean.value.reshape(lam.shape), mean.status.reshape(lam.shape))
 
 
@@ -148,15 +171,13 @@ def _total(plan: _Plan, term: Callable[[Array], tuple[Any, Array]]) -> _Mean:
     # Under `jit` it is traced once, for its shapes and for the loop.
     term = jax.jit(term)
 
-    def add(total: _Mean, batch: Array) -> tuple[_Mean, None]:
+    def add(batch: Array, total: _Mean) -> _Mean:
         value, status = jax.checkpoint(term, prevent_cse=False)(batch)
-        return _Mean(
-            jax.tree.map(jnp.add, total.value, value), jnp.maximum(total.status, status)
-        ), None
+        return _Mean(jax.tree.map(jnp.add, total.value, value), jnp.maximum(total.status, status))
 
-    batches = jnp.arange(-(-plan.replicates // plan.lanes))
-    zero = _Mean(*jax.tree.map(jnp.zeros_like, jax.eval_shape(term, batches[0])))
-    return lax.scan(add, zero, batches)[0]
+    first = jnp.zeros((), int)
+    zero = _Mean(*jax.tree.map(jnp.zeros_like, jax.eval_shape(term, first)))
+    return lax.fori_loop(0, -(-plan.replicates // plan.lanes), lambda i, t: add(first + i, t), zero)
 
 
 def _plain_mean(plan: _Plan, experiment: Experiment, lam: Array, key: Array, size: Array) -> _Mean:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from .._core import checks
 from .._core.function import Function, Signature, stage, wrap
 from .._core.hardware import require_memory, tile_rows
+from .._core.placement import on_any_mesh, on_device_of_data
 from .._core.status import Status
 from .._core.transforms import map_rows, once
 from .._kernels.algebra import Kernel, KernelLike, Point, Scalar, as_kernel
@@ -94,6 +95,7 @@ def sample_size(name: str, size: Any) -> int:
     return size
 
 
+@on_device_of_data
 def sample(key: Array, problem: Problem, size: int) -> Sample:
     """Draw `x` of shape `(size, d)` and `y` of shape `(size,)`.
 
@@ -114,6 +116,7 @@ def sample(key: Array, problem: Problem, size: int) -> Sample:
 
 
 @partial(jax.jit, static_argnums=(2, 3))
+@on_any_mesh
 def _sample(key: Array, problem: Problem, size: int, dtype: np.dtype) -> Sample:
     rows = tile_rows(32 * problem.dim)
     return map_rows(lambda index: draw(key, problem, index, dtype), jnp.arange(size), rows)

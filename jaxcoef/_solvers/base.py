@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from .._core.status import Status, flag
 from .._kernels.algebra import Kernel
-from .series import Series
+from .series import Series, Shortcut
 
 
 class Data(eqx.Module):
@@ -49,6 +49,8 @@ class Solution(NamedTuple):
     approximation: Float[Array, " lams"]
     # A form of the fitted functions that is cheaper than the sum over centres.
     series: Series | None = None
+    # How to get that form again from the coefficients.
+    shortcut: Shortcut | None = None
 
 
 class Job(NamedTuple):
@@ -61,6 +63,11 @@ class Job(NamedTuple):
     outputs: int = 1
     replicates: int = 1
     lams: int = 1
+
+    @property
+    def result_bytes(self) -> float:
+        """The data and the coefficients of a fit, and a copy of each."""
+        return 2.0 * self.size * (self.dim + self.outputs * (1 + self.lams)) * self.dtype.itemsize
 
 
 class Solver(eqx.Module):

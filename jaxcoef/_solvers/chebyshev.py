@@ -65,7 +65,11 @@ class Chebyshev(eqx.Module):
             z, w = legendre.leggauss(oversampling * order)
             fitter = np.linalg.pinv(np.sqrt(w)[:, None] * chebyshev.chebvander(z, order - 1))
             fitter = (fitter * np.sqrt(w)).astype(values.dtype)
-            values = jnp.moveaxis(matmul(jnp.moveaxis(values, axis, -1), fitter.T), -1, axis)
+            # As a batch of products. jax 0.10 cannot tile a transposed single one for a GPU.
+            before, after = values.shape[:axis], values.shape[axis + 1 :]
+            fitters = jnp.broadcast_to(fitter, (*before, *fitter.shape))
+            values = matmul(fitters, values.reshape(*before, len(z), -1))
+            values = values.reshape(*before, order, *after)
         return values.reshape(self.terms, -1)
 
     def evaluate(self, coefficients: Coefficients, x: Points) -> Float[Array, "n functions"]:

@@ -60,20 +60,22 @@ def unless_too_fine(result: Any, status: Array, retry: Callable[[], Any]) -> Any
     return lax.cond(any_in_batch(status == Status.BELOW_EXPANSION), retry, lambda: result)
 
 
-def admit(solver: Solver, job: Job, why_not_low_rank: str = "") -> None:
-    """Refuse a request that would exceed the memory or take hours."""
+def admit(solver: Solver, job: Job, why_not_low_rank: str = "", beside: float = 0) -> None:
+    """Refuse a request that would exceed the memory, with the bytes `beside` it, or take hours."""
     # The estimates would take longer than so small a fit.
     if job.size <= 1024 and job.replicates == job.outputs == 1:
         return
     what = f"{type(solver).__name__} at size {job.size}"
     remedy = why_not_low_rank or _LINEAR_TIME
-    require_memory(solver.memory(job), what, f"Krylov(store=False) holds no matrix; {remedy}")
     hours = job.replicates * solver.seconds(job) / 3600
     if hours > solver.hours_allowed:
         raise ValueError(
             f"{what} would take about {hours:.3g} hours; {remedy}. "
             "To run it anyway, pass solver=solvers.Krylov(max_hours=math.inf)"
         )
+    require_memory(
+        solver.memory(job) + beside, what, f"Krylov(store=False) holds no matrix; {remedy}"
+    )
 
 
 def smallest(lam: Any) -> float:

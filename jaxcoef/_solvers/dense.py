@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._core.hardware import on_cpu
+from .._core import hardware
 from .._core.numerics import einsum, matmul, poison
 from .._core.transforms import any_in_batch, one_at_a_time_on_cpu
 from .._kernels.algebra import Kernel
@@ -25,7 +25,7 @@ class Dense(Solver):
         return 9.0 * job.size**2 * job.dtype.itemsize
 
     def seconds(self, job: Job) -> float:
-        return job.size**3 * (3e-10 if on_cpu() else 2e-11)
+        return hardware.seconds(0.3 * job.size**3, job.dtype, gpu_gain=15)
 
 
 class DenseRidge(Ridge):

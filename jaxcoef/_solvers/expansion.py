@@ -66,7 +66,8 @@ class Expansion(eqx.Module):
         error, largest = _check(*lax.stop_gradient((kernel, phi, psi)))
         bits = nodes.dtype.itemsize
         limit = 0 * error if self.rough else (error / _ACCURACY[bits]) ** 2
-        return ChebyshevFactors(phi, psi, jnp.maximum(limit, FLOOR[bits] * largest**2))
+        smallest_lam = jnp.maximum(limit, FLOOR[bits] * largest**2)
+        return ChebyshevFactors(phi, psi, smallest_lam, error + _ROUNDING[bits] * largest)
 
 
 def _check(kernel: Kernel, phi: ChebyshevSeries, psi: ChebyshevSeries) -> tuple[Array, Array]:

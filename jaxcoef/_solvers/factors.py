@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._core.hardware import on_cpu, power_of_two
+from .._core.hardware import on_cpu, power_of_two, tile_rows
 from .._core.numerics import einsum, matmul
 from .._core.status import Status, first_failure, flag
 from .._kernels.algebra import Factored, Kernel
@@ -61,7 +61,7 @@ class Factors(eqx.Module):
         """A CPU's block should stay in cache. A GPU's, over all lanes, should outlast a launch."""
         if on_cpu():
             return max(256, min(4096, 2**20 // self.row_length))
-        return max(256, power_of_two(2**27 / (max(self.row_length, 32) * lanes)))
+        return max(256, power_of_two(2 * tile_rows(max(self.row_length, 32) * lanes)))
 
     def means(self, sums: Sums, size: Array) -> Moments:
         return self.moments(jax.tree.map(lambda total: total / size.astype(total.dtype), sums))
@@ -126,6 +126,8 @@ class ChebyshevFactors(Factors):
     phi: ChebyshevSeries
     psi: ChebyshevSeries
     smallest_lam: Float[Array, ""]
+    # The largest difference from the kernel that was found, and at least its rounding.
+    error: Float[Array, ""]
 
     def sums(self, block: Block) -> Sums:
         basis = self.phi.basis
@@ -152,7 +154,7 @@ class ChebyshevFactors(Factors):
         both = ChebyshevSeries(
             jnp.hstack([self.phi.coefficients, self.psi.coefficients]), self.phi.basis
         )
-        return ChebyshevFactors(both, both, self.smallest_lam)
+        return ChebyshevFactors(both, both, self.smallest_lam, self.error)
 
 
 def accumulate(term: Callable[[Array], Any], count: Array | int) -> Any:

@@ -4,7 +4,7 @@ import equinox as eqx
 import jax
 from jax import lax
 
-from .._core.hardware import on_cpu
+from .._core import hardware
 from .._core.numerics import einsum
 from .._kernels.algebra import Kernel
 from .base import Data, Job, Solution, Solver
@@ -12,6 +12,7 @@ from .derivative import Lams
 from .factors import exact_factors
 from .krylov import KrylovRidge
 from .operator import ridge_terms, solve_ridge
+from .shortcut import OwnFeatures
 from .skeleton import Skeleton
 
 
@@ -28,11 +29,13 @@ class OnFeatures(Solver):
         solution = solve_ridge(system, lam)
         phi = exact_factors(kernel, self.rank, data.x.dtype).phi
         return solution._replace(
-            series=phi.combine(einsum("lmt,rt->lmr", solution.coef, gram.right))
+            series=phi.combine(einsum("lmt,rt->lmr", solution.coef, gram.right)),
+            shortcut=OwnFeatures(),
         )
 
     def memory(self, job: Job) -> float:
         return (3.0 + min(job.outputs, 8)) * (self.rank + 8) * job.size * job.dtype.itemsize
 
     def seconds(self, job: Job) -> float:
-        return job.outputs * job.size * (self.rank + 8) ** 2 * (1e-9 if on_cpu() else 2e-11)
+        nanoseconds = job.outputs * job.size * (self.rank + 8) ** 2
+        return hardware.seconds(nanoseconds, job.dtype, gpu_gain=50)

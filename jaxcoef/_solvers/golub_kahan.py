@@ -24,7 +24,7 @@ from .operator import Vector
 ThereAndBack = Callable[[Vector, Vector], tuple[Vector, Vector]]
 
 # Most runs end within this many steps, and so never touch the memory for the rest.
-_USUAL_STEPS = 128
+USUAL_STEPS = 128
 
 
 class _State(NamedTuple):
@@ -98,9 +98,7 @@ def golub_kahan(
         return lax.cond(any_in_batch(is_open(state)), lambda: run(state, *later), finish)
 
     return (
-        run(state, _USUAL_STEPS, max_steps)
-        if max_steps > 2 * _USUAL_STEPS
-        else run(state, max_steps)
+        run(state, USUAL_STEPS, max_steps) if max_steps > 2 * USUAL_STEPS else run(state, max_steps)
     )
 
 
@@ -135,8 +133,10 @@ def _step(there_and_back: ThereAndBack, lam: Lams, state: _State) -> _State:
 
 def next_direction(vector: Vector, basis: Array, used: Array) -> tuple[Vector, Array]:
     """The unit vector and the length of the part that is orthogonal to the rows of `basis`."""
-    # A CPU skips the rows that are still zero. A GPU would wait for its host to count them.
-    rows = min(len(basis), 32 if len(basis) <= 256 else 128) if on_cpu() else len(basis)
+    # Chunks skip the rows that are still zero. A GPU waits for its host to count them, which pays
+    # only in a long run.
+    short, long = (32, 128) if on_cpu() else (256, 256)
+    rows = min(len(basis), short if len(basis) <= 256 else long)
     chunks = 1 if rows == len(basis) else -(-used // rows)
 
     def remove(index: Array, vector: Vector) -> Vector:

@@ -18,7 +18,7 @@ from .._core.transforms import any_in_batch, map_lanes, map_rows
 from .._kernels.algebra import Kernel
 from .base import Data, Job, Solution, Solver
 from .derivative import Lams, Path, Powers
-from .golub_kahan import golub_kahan
+from .golub_kahan import USUAL_STEPS, golub_kahan
 from .lanczos import lanczos
 from .operator import Gram, Ridge, Stored, Tiled, Vector, probes, ridge_terms, solve_ridge
 from .skeleton import Skeleton, skeleton
@@ -62,7 +62,7 @@ class Krylov(Solver):
         store, fixed = self._stores(size, dtype), lax.stop_gradient(Tiled(kernel, data.x))
         form: Gram
         if size >= _RANK_PAYS:
-            form, error = skeleton(fixed, 64 if size <= 8192 else 192, _stride())
+            form, error = skeleton(fixed, _skeleton_rank(size), hardware.current().stride)
         else:
             form, error = fixed.stored() if store else fixed, None
         terms = Tiled(kernel, data.x), *ridge_terms(data)
@@ -72,7 +72,9 @@ class Krylov(Solver):
         lanes = min(job.outputs, _LANES)
         basis = lanes * _capacity(self.max_steps or job.size, job.size, lanes, job.dtype)
         matrix = job.size if self._stores(job.size, job.dtype) else 0
-        return (matrix + basis) * float(job.size) * job.dtype.itemsize
+        # A skeleton's factors, and the start of each basis while it is copied into a longer one.
+        others = min(2 * _skeleton_rank(job.size) + lanes * USUAL_STEPS, job.size)
+        return (matrix + basis + others) * float(job.size) * job.dtype.itemsize
 
     def seconds(self, job: Job) -> float:
         steps = min(job.size, 5 + 2 * np.nan_to_num(job.smallest_lam, nan=1e-4) ** -0.25) * -(
@@ -80,7 +82,7 @@ class Krylov(Solver):
         )
         evaluations = 1 if self._stores(job.size, job.dtype) else steps
         nanoseconds = evaluations * (0.6 + 0.03 * job.dim) + 0.2 * steps
-        return job.size**2 * nanoseconds * (1e-9 if hardware.on_cpu() else 1e-11)
+        return hardware.seconds(job.size**2 * nanoseconds, job.dtype, gpu_gain=100)
 
     @property
     def hours_allowed(self) -> float:
@@ -89,6 +91,10 @@ class Krylov(Solver):
     def _stores(self, size: int, dtype: np.dtype) -> bool:
         fits = size**2 * dtype.itemsize <= hardware.memory() / 4
         return fits if self.store is None else self.store
+
+
+def _skeleton_rank(size: int) -> int:
+    return 64 if size <= 8192 else 192
 
 
 def _capacity(max_steps: int, size: int, lanes: int, dtype: np.dtype) -> int:
@@ -214,12 +220,7 @@ class KrylovRidge(Ridge):
     @property
     def _stride(self) -> int:
         # A pass in tiles takes far longer than the wait.
-        return 1 if isinstance(self.gram, Tiled) else _stride()
-
-
-def _stride() -> int:
-    """The steps between tests for convergence, at each of which a GPU waits for its host."""
-    return 1 if hardware.on_cpu() else 4
+        return 1 if isinstance(self.gram, Tiled) else hardware.current().stride
 
 
 def _stopping_rule(mu: Lams, status: Array) -> tuple[Lams, Lams]:

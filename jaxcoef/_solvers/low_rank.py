@@ -10,19 +10,20 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from .._core import checks
+from .._core import checks, hardware
 from .._core.checks import Box
 from .._core.function import stage
-from .._core.hardware import on_cpu
 from .._core.numerics import nonzero, norm
+from .._core.placement import on_device_of_data
 from .._core.status import Status, first_failure, flag
 from .._core.transforms import split_rows
 from .._kernels.algebra import Kernel, KernelLike, as_kernel
 from .base import Data, Job, Solution, Solver
 from .derivative import Lams
 from .expansion import Expansion, NotExpandableError, expand_rough, expand_smooth, factorize
-from .factors import Block, Factors, accumulate, exact_factors
-from .series import Series
+from .factors import Block, ChebyshevFactors, Factors, accumulate, exact_factors
+from .series import Series, Shortcut
+from .shortcut import Expanded, OwnFeatures
 
 MAX_FEATURES = 4096
 MAX_ROUGH_TERMS = 1024
@@ -58,6 +59,7 @@ class LowRank(Solver):
             raise ValueError(f"terms must be at most {MAX_ROUGH_TERMS}, got {terms}")
         self.expansions = None
 
+    @on_device_of_data
     def prepare(self, kernel: KernelLike, x: Any, lam: Any) -> "LowRank":
         """Build the expansion once, for many calls or for use under `jit`.
 
@@ -149,14 +151,17 @@ class LowRank(Solver):
                 for s in (series, _fit(coarse[0], data, lam)[1])
             )
             approximation = norm(fitted - rival) / nonzero(norm(fitted))
-        return Solution(coef, self.judged(status, approximation), approximation, series)
+        shortcut: Shortcut = OwnFeatures()
+        if self.expansions and isinstance(fine, ChebyshevFactors):
+            shortcut = Expanded(self.expansions[0], fine.error)
+        return Solution(coef, self.judged(status, approximation), approximation, series, shortcut)
 
     def judged(self, status: Array, relative_error: Array) -> Array:
         return first_failure(status, flag(relative_error > (self.tol or 0), Status.ABOVE_TOLERANCE))
 
     def memory(self, job: Job) -> float:
         terms = math.prod(self.expansions[0].basis.orders) if self.expansions else 1024
-        return (3.0 * terms**2 + (2**22 if on_cpu() else 2**18)) * job.dtype.itemsize
+        return (3.0 * terms**2 + (2**22 if hardware.on_cpu() else 2**18)) * job.dtype.itemsize
 
     def seconds(self, job: Job) -> float:
         nanoseconds = 1e5 + 300.0 * job.size
@@ -164,7 +169,7 @@ class LowRank(Solver):
             basis, (terms, rank) = self.expansions[0].basis, self.expansions[0].psi.shape
             per_draw = 70 + 0.05 * 2**job.dim * math.prod(basis.orders)
             nanoseconds = 1e5 + per_draw * job.size + 0.6 * rank**3 + 0.1 * terms * rank**2
-        return nanoseconds * (1e-9 if on_cpu() else 2e-11)
+        return hardware.seconds(nanoseconds, job.dtype, gpu_gain=50)
 
     def with_expansions(self, expansions: tuple[Expansion, ...]) -> "LowRank":
         return eqx.tree_at(lambda s: s.expansions, self, expansions, is_leaf=lambda n: n is None)

@@ -49,7 +49,7 @@ class FeatureSeries(Series):
         )
 
     def covers(self, x: Points) -> Bool[Array, " n"]:
-        return jnp.ones(len(x), bool)
+        return jnp.ones(x.shape[0], bool)
 
 
 class ChebyshevSeries(Series):
@@ -63,3 +63,12 @@ class ChebyshevSeries(Series):
 
     def covers(self, x: Points) -> Bool[Array, " n"]:
         return self.basis.contains(x)
+
+
+class Shortcut(eqx.Module):
+    """A way to write `kernel(x, centres) @ columns` as a series in `x`."""
+
+    @abc.abstractmethod
+    def series(
+        self, kernel: Kernel, centres: Points, columns: Float[Array, "T functions"]
+    ) -> Series | None: ...

@@ -7,20 +7,28 @@ atomically, and the folder is folded into the study at the end. Only process 0 t
 
 import contextlib
 import dataclasses
-import fcntl
 import io
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import jax
+import numpy as np
 
-from . import storage
-from .devices import from_first_host
+from .._core.files import remove_drafts
+from . import hosts, storage
 from .identity import Identity, differences
 
+if TYPE_CHECKING:
+    import filelock
+
 Identities = dict[str | None, Identity]
+
+# A run that was killed on another host is known to be gone once its lease is this stale.
+_LEASE_SECONDS = 10.0
+_WAIT_SECONDS = _LEASE_SECONDS + 2
 
 
 @dataclasses.dataclass
@@ -29,43 +37,42 @@ class Store:
     found: storage.Records
     # None if this process keeps nothing.
     path: Path | None = None
+    lease: "filelock.SoftFileLease | None" = None
 
     def append(self, start: int, records: storage.Records) -> None:
-        if self.path:
-            part = storage.parts_folder(self.path) / f"{start}.npz"
-            storage.write(part if start else self.path, records)
+        with hosts.together():
+            if self.path:
+                part = storage.parts_folder(self.path) / f"{start}.npz"
+                self._write(part if start else self.path, records)
 
     def finish(self, records: storage.Records) -> None:
-        if self.path and (parts := _parts(self.path)):
-            storage.write(self.path, records)
-            for part in parts:
-                part.unlink()
+        with hosts.together():
+            if self.path and (parts := _parts(self.path)):
+                self._write(self.path, records)
+                for part in parts:
+                    part.unlink()
+
+    def _write(self, path: Path, records: storage.Records) -> None:
+        if self.lease and self.lease.compromise:
+            raise ValueError(f"another run took checkpoint {self.path} while this one was stopped")
+        storage.write(path, records)
 
 
 @contextlib.contextmanager
 def opened(path: str | os.PathLike | None, identities: Identities) -> Iterator[Store]:
     """The checkpoint of this study. A file that holds anything else is refused, and left alone."""
-    if path is None:
-        yield Store({})
-    elif jax.process_index() > 0:
-        if refusal := from_first_host(b""):
-            raise ValueError(refusal.decode())
-        found = from_first_host(b"")
-        yield Store(storage.parse(io.BytesIO(found), str(path)))
-    else:
-        path = Path(path).expanduser().resolve()
-        with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(_lock(path))
-                store = Store(_read(path, identities), path)
-            except (OSError, ValueError) as error:
-                from_first_host(str(error).encode())
-                raise
-            if jax.process_count() > 1:
-                storage.dump(buffer := io.BytesIO(), store.found)
-                from_first_host(b"")
-                from_first_host(buffer.getvalue())
-            yield store
+    store = Store({})
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            if path is not None and jax.process_index() == 0:
+                path = Path(path).expanduser().resolve()
+                lease = stack.enter_context(_lock(path))
+                store = Store(_read(path, identities), path, lease)
+        if jax.process_count() > 1:
+            storage.dump(buffer := io.BytesIO(), store.found)
+            found = hosts.gather(np.frombuffer(buffer.getbuffer(), np.uint8))[0]
+            store.found = storage.parse(io.BytesIO(found), str(path))
+        yield store
 
 
 def _parts(path: Path) -> list[Path]:
@@ -95,25 +102,23 @@ def _read(path: Path, identities: Identities) -> storage.Records:
 
 
 @contextlib.contextmanager
-def _lock(path: Path) -> Iterator[None]:
-    """Keep other runs out. The system frees the lock if this one is killed."""
-    folder = storage.parts_folder(path)
+def _lock(path: Path) -> Iterator["filelock.SoftFileLease"]:
+    """Keep other runs out, by a marker file. Some cluster file systems have no `flock`."""
+    import filelock  # Slow to import.
+
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write checkpoint {path}: its folder does not exist")
-    folder.mkdir(exist_ok=True)
-    with open(folder / "lock", "a") as lock:
+    lease = filelock.SoftFileLease(f"{path}.lock", lease_duration=_LEASE_SECONDS)
+    try:
+        held = lease.acquire(timeout=_WAIT_SECONDS)
+    except filelock.Timeout:
+        raise ValueError(f"checkpoint {path} is in use by another run") from None
+    with held:
+        folder = storage.parts_folder(path)
+        folder.mkdir(exist_ok=True)
+        remove_drafts(path)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # A run that was just finishing may have removed the file that is now locked.
-            if not os.path.samestat(os.fstat(lock.fileno()), os.stat(lock.name)):
-                raise BlockingIOError
-        except (BlockingIOError, FileNotFoundError):
-            raise ValueError(f"checkpoint {path} is in use by another run") from None
-        for draft in path.parent.glob(".*.tmp"):
-            if draft.name.rsplit(".", 2)[0] == f".{path.name}":
-                draft.unlink()
-        try:
-            yield
+            yield lease
         finally:
-            if not _parts(path):
+            if not (_parts(path) or lease.compromise):
                 shutil.rmtree(folder, ignore_errors=True)

@@ -8,8 +8,10 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from .._core.placement import in_threads
+from . import hosts
 from .checkpoint import Store
-from .devices import across_hosts, from_first_host, in_threads, workers
+from .devices import workers
 from .runner import Batch, Runner
 from .storage import Ledger, Records
 
@@ -43,12 +45,18 @@ def collect(
         return {name: record.first(goal.replicates) for name, record in store.found.items()}
     ledgers = {name: Ledger(store.found.pop(name), goal.replicates) for name in list(store.found)}
 
-    width = count = max(in_threads(Runner.start, runners, workers(1))) * jax.process_count()
+    with hosts.together():
+        width = offer = max(in_threads(Runner.start, runners, workers(1)))
     hidden = jax.process_index() > 0 or (None if progress is None else not progress)
     with tqdm(total=goal.replicates, initial=done, unit="replicate", disable=hidden) as bar:
-        while count and done < goal.replicates and not precision.is_met:
-            numbers, started = np.arange(done, min(done + count, goal.replicates)), time.monotonic()
-            batches = across_hosts(lambda share: [runner(share) for runner in runners], numbers)
+        while (
+            done < goal.replicates and not precision.is_met and all(offers := hosts.gather(offer))
+        ):
+            numbers, started = _my_share(offers, done, goal.replicates), time.monotonic()
+            with hosts.together():
+                mine = [runner(numbers) for runner in runners]
+                seconds_each = (time.monotonic() - started) / max(len(numbers), 1)
+            batches = jax.tree.map(lambda *leaves: np.concatenate(leaves), *hosts.gather(mine))
             kept = precision.add_until_met([batch.error for batch in batches])
             records = describe(jax.tree.map(lambda leaf, kept=kept: leaf[:kept], batches))
             store.append(done, records)
@@ -60,18 +68,25 @@ def collect(
             done += kept
             bar.update(kept)
             cells = sum(batch.error[0].size for batch in batches)
-            count = _next_count(len(numbers), started, goal.deadline, width, _ROUND_CELLS // cells)
+            most = _ROUND_CELLS // cells // jax.process_count()
+            offer = _next_offer(seconds_each, goal.deadline, width, most)
     records = {name: ledger.record for name, ledger in ledgers.items()}
     store.finish(records)
     return records
 
 
-def _next_count(last: int, started: float, deadline: float, width: int, most: int) -> int:
-    """Whole rows of `width` replicates that fill a round, or 0 once time is up."""
-    now = time.monotonic()
-    wanted = min(last * min(_ROUND_SECONDS, deadline - now) / (now - started), most)
-    count = 0 if now >= deadline else max(int(wanted) // width, 1) * width
-    return int(from_first_host(str(count).encode()))
+def _my_share(offers: list[int], done: int, replicates: int) -> np.ndarray:
+    """Hosts take consecutive replicates, as many as each offers or in that proportion."""
+    edges = np.cumsum([0, *offers])
+    edges = done + edges * min(edges[-1], replicates - done) // edges[-1]
+    return np.arange(edges[jax.process_index()], edges[jax.process_index() + 1])
+
+
+def _next_offer(seconds_each: float, deadline: float, width: int, most: int) -> int:
+    """Whole rows of `width` replicates that fill a round on this host, or 0 once time is up."""
+    left = deadline - time.monotonic()
+    wanted = min(min(_ROUND_SECONDS, left) / seconds_each, most)
+    return max(int(wanted) // width, 1) * width if left > 0 else 0
 
 
 class _Precision:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .storage import atomically
+from .._core.files import atomically
 
 
 def aligned(rows: list[list[str]], left: int = 0) -> str:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from .._core.function import Function
-from .._core.program import Program, as_bytes
+from .._core.program import Program, as_numpy
 
 Identity = dict[str, str]
 
@@ -41,7 +41,7 @@ def _entries(path: str, node: Any) -> Iterator[tuple[str, str]]:
 def _digest(*arrays: Any) -> str:
     digest = hashlib.sha256()
     for array in arrays:
-        digest.update(str(array.shape).encode() + as_bytes(array))
+        digest.update(str(array.shape).encode() + as_numpy(array).tobytes())
     return digest.hexdigest()[:16]
 
 

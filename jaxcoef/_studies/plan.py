@@ -92,7 +92,7 @@ def plan(
         candidates = _in_one_shape(found)
     plans = []
     for problem, candidate in zip(problems, candidates, strict=True):
-        quadratic = Method(staged(problem, dtype), exact, dtype)
+        quadratic = Method(_on_host(problem, dtype), exact, dtype)
         methods = []
         for size, row in zip(sizes, lams, strict=True):
             if isinstance(candidate, Method) and (
@@ -123,7 +123,7 @@ def _low_rank(
     reason = ""
     for dtype in dtypes:
         with checks.precision(dtype):
-            ready = staged(problem, dtype)
+            ready = _on_host(problem, dtype)
             job = Job(int(sizes.max()), problem.dim, dtype, float(lams.min()))
             try:
                 prepared = (solver or LowRank()).prepared(
@@ -137,6 +137,11 @@ def _low_rank(
             except NotExpandableError as error:
                 reason = str(error)
     return reason
+
+
+def _on_host(problem: Problem, dtype: np.dtype) -> Problem:
+    """Staged and tied to no device or mesh, whether its arrays are leaves or in closures."""
+    return jax.device_get(staged(jax.device_get(problem), dtype))
 
 
 def _has_sampler(problem: Problem) -> bool:

@@ -226,11 +226,6 @@ class Comparison(Mapping[str, Sweep]):
         return "\n\n".join(f"{name}\n{arm!r}" for name, arm in self.items())
 
 
-def load(path: str | os.PathLike) -> Any:
-    """Read a saved `Sweep` or `Comparison`, or all that a checkpoint holds so far."""
-    return from_records(storage.read_with_parts(path))
-
-
 def from_records(records: dict[str | None, storage.Record]) -> Sweep | Comparison:
     arms = {name: _sweep(record) for name, record in records.items()}
     return (

@@ -1,7 +1,7 @@
 """Any replicates of one problem at every size, with failures retried by stronger solvers."""
 
-import dataclasses
 import itertools
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 
 from .._core.function import stage as staged
 from .._core.numerics import poison
+from .._core.placement import in_threads
 from .._core.status import Status
 from .._montecarlo import cost
 from .._montecarlo.experiment import Experiment, over_replicates
@@ -42,7 +43,7 @@ class Batch(NamedTuple):
     solver: Any
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class _Program:
     """The static part of a compiled call. Equal ones share their compilation."""
 
@@ -73,7 +74,7 @@ class _Program:
         return over_replicates(one, key, replicates)
 
 
-@dataclasses.dataclass
+@dataclass
 class _Stage:
     """Sizes that one compiled call serves."""
 
@@ -89,7 +90,7 @@ class _Stage:
         """After running out of memory, halve the batch and go on."""
         while True:
             try:
-                parts = devices.in_threads(self._call, self._shares(replicates), self.workers)
+                parts = list(in_threads(self._call, self._shares(replicates), self.workers))
                 return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error):
@@ -123,7 +124,7 @@ class Runner:
         slopes: bool,
         measures: tuple[Measure, ...],
     ) -> None:
-        self._key, self._grid, self._dtype, self._replicates = key, grid, dtype, replicates
+        self._key, self._grid, self._dtype = key, grid, dtype
         self._slopes, self._measures = slopes, measures
         self._experiments: dict[int, Experiment] = {}
         self._refinements: dict[int, Method | None] = {}
@@ -131,12 +132,15 @@ class Runner:
         self._groups = _group(methods, grid, replicates)
         self._stages: list[_Stage] = []
 
+    def stages(self) -> list[_Stage]:
+        return [self._stage(*group) for group in self._groups]
+
     def start(self) -> int:
         """Compile, and return the fewest replicates that keep this host busy."""
-        self._stages = [self._stage(*group) for group in self._groups]
+        self._stages = self.stages()
         # Running no replicate compiles a stage, and XLA compiles outside Python's lock.
         none = np.zeros(0, np.uint32)
-        devices.in_threads(lambda stage: stage.run(none), self._stages, devices.workers(1))
+        list(in_threads(lambda stage: stage.run(none), self._stages, devices.workers(1)))
         return max(s.lanes * s.workers for s in self._stages) * len(devices.local_devices())
 
     def __call__(self, replicates: np.ndarray) -> Batch:
@@ -159,7 +163,9 @@ class Runner:
         ):
             rows = np.flatnonzero((failed & (coarse == too_coarse))[:, column])
             if rows.size and (retry := self._next(stage, index, too_coarse)):
-                again = self._run(retry, replicates[rows])
+                # A few failures do not repay a batch whose other lanes would repeat them.
+                few = 8 * len(rows) <= retry.lanes
+                again = self._run(replace(retry, lanes=1) if few else retry, replicates[rows])
                 for old, new in zip(jax.tree.leaves(batch), jax.tree.leaves(again), strict=True):
                     old[rows, column] = new[:, 0]
 
@@ -182,7 +188,7 @@ class Runner:
         if id(method.solver) not in self._experiments:
             self._experiments[id(method.solver)] = method.experiment()
         experiment = self._experiments[id(method.solver)]
-        job = method.job(capacity, lams, -(-self._replicates // jax.device_count()))
+        job = method.job(capacity, lams)
         with method.precision():
             measures = tuple(
                 staged(m, method.problem.dim, method.dtype).prepared(experiment, sizes, lams)

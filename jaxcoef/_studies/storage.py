@@ -1,15 +1,13 @@
 """The study file: one `.npz` with a JSON header and no pickle. docs/studies.md gives the format."""
 
-import contextlib
 import json
 import os
-import uuid
-import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+
+from .._core.files import archive, atomically
 
 FORMAT_VERSION = 1
 _ARRAYS = ("errors", "sizes", "lams", "status", "group_means", "refinement")
@@ -82,23 +80,6 @@ class Ledger:
         )
 
 
-@contextlib.contextmanager
-def atomically(path: str | os.PathLike, mode: str = "wb", **options: Any) -> Iterator[IO]:
-    """A file that appears at `path` whole or not at all."""
-    path = Path(path).expanduser().resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        with open(draft, mode, **options) as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def write(path: str | os.PathLike, records: Records) -> None:
     with atomically(path) as file:
         dump(file, records)
@@ -124,22 +105,19 @@ def read(path: str | os.PathLike) -> Records:
 
 
 def parse(file: IO, name: str) -> Records:
-    try:
-        archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
-        version = int(archive["format_version"])
+    with archive(file, name, "study") as held:
+        version = int(held["format_version"])
         if version <= FORMAT_VERSION:
-            problems = json.loads(str(archive["header"]))["problems"]
-            return {p["name"]: _record(archive, number, p) for number, p in enumerate(problems)}
-    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, EOFError, OSError) as error:
-        raise ValueError(f"{name} is not a whole jaxcoef study ({error})") from None
+            problems = json.loads(str(held["header"]))["problems"]
+            return {p["name"]: _record(held, number, p) for number, p in enumerate(problems)}
     raise ValueError(f"{name} has format version {version}, which needs a newer jaxcoef")
 
 
-def _record(archive: Any, number: int, header: dict[str, Any]) -> Record:
+def _record(held: Any, number: int, header: dict[str, Any]) -> Record:
     prefix = "" if header["name"] is None else f"{number}/"
     return Record(
-        **{field: archive[prefix + field] for field in _ARRAYS},
-        extras={name: archive[f"{prefix}extras/{name}"] for name in header["extras"]},
+        **{field: held[prefix + field] for field in _ARRAYS},
+        extras={name: held[f"{prefix}extras/{name}"] for name in header["extras"]},
         names=tuple(header["names"]),
         solvers=tuple(header["solvers"]),
         finite_variance=header["finite_variance"],

@@ -1,26 +1,29 @@
 """The sweep driver."""
 
 import importlib
+import json
 import os
 import time
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 
 from .._core import checks, hardware
 from .._core.function import stage
+from .._core.placement import without_mesh
 from .._core.status import Status
 from .._montecarlo.measure import Measure
 from .._sampling.problem import Problem, require_problem, staged
 from .._solvers.base import Solver
-from . import devices
+from . import devices, hosts
 from .checkpoint import opened
 from .collect import Goal, collect
 from .grid import Grid, Lams, make_grid
-from .identity import identity
+from .identity import differences, identity
 from .plan import FLOAT64, plan
 from .result import from_records
 from .runner import SOLVER_NAMES, Batch, Runner
@@ -82,14 +85,17 @@ def sweep(
     if extras and dtype != FLOAT64:
         raise ValueError(f"extras need dtype float64, got {dtype}")
 
-    with checks.precision(dtype):
-        key, grid = checks.random_key(key), make_grid(sizes, lams)
-        _require_room(replicates, len(problems) * grid.lams.size * (1 + slopes + len(extras)))
-        settings = {"solver": solver, "dtype": dtype, "slopes": slopes, "extras": list(extras)}
-        infos = {name: _info(key, p, grid, settings) for name, p in problems.items()}
-        stops_early = rtol is not None or max_seconds is not None
-        share = 1 if stops_early else -(-replicates // jax.device_count())
-        plans = plan(list(problems.values()), grid.sizes, grid.lams, solver, dtype, share)
+    # A sweep spreads its replicates itself, whatever mesh or device its arguments were made for.
+    with checks.precision(dtype), without_mesh(), hosts.one_plan():
+        with hosts.together():
+            key, grid = _uncommitted(checks.random_key(key)), make_grid(sizes, lams)
+            _require_room(replicates, len(problems) * grid.lams.size * (1 + slopes + len(extras)))
+            settings = {"solver": solver, "dtype": dtype, "slopes": slopes, "extras": list(extras)}
+            infos = {name: _info(key, p, grid, settings) for name, p in problems.items()}
+            stops_early = rtol is not None or max_seconds is not None
+            share = 1 if stops_early else -(-replicates // jax.device_count())
+            plans = plan(list(problems.values()), grid.sizes, grid.lams, solver, dtype, share)
+        _require_one_study(key, problems, grid, replicates=replicates, rtol=rtol, dtype=dtype)
         runners = [Runner(key, p, grid, dtype, replicates, slopes, tuple(extras)) for p in plans]
 
         def describe(batches: list[Batch]) -> Records:
@@ -119,6 +125,26 @@ def _by_name(problem: Problem | Mapping[Any, Problem]) -> dict[str | None, Probl
     if not problems or len(problems) < len(problem):
         raise ValueError(f"problem must have distinct names, at least one, got {list(problem)}")
     return problems
+
+
+def _uncommitted(key: jax.Array) -> jax.Array:
+    words: Any = np.asarray(jax.random.key_data(key))
+    return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
+
+
+def _require_one_study(key: jax.Array, problems: dict, grid: Grid, **settings: Any) -> None:
+    """Hosts may round their numbers differently, so those are compared in float32."""
+    if jax.process_count() == 1:
+        return
+    ready = [staged(problem, FLOAT64) for problem in problems.values()]
+    parts = {"key": jax.random.key_data(key), "problems": ready, **grid._asdict(), **settings}
+    rounded = jax.tree.map(lambda v: v.astype("f4") if eqx.is_inexact_array(v) else v, parts)
+    first, *others = map(json.loads, hosts.gather(json.dumps(identity(**rounded))))
+    for number, other in enumerate(others, 1):
+        if changes := differences(first, other):
+            raise ValueError(
+                f"every process must make the same call; from process 0 to {number}, {changes[0]}"
+            )
 
 
 def _require_room(replicates: int, cells: int) -> None:

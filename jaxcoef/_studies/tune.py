@@ -13,8 +13,8 @@ from numpy.polynomial import chebyshev
 
 from .._core import checks
 from .._core.numerics import chebyshev_sum
-from .._fitting.positive import keep_positive
-from .._fitting.select import kernel_scale
+from .._core.placement import without_mesh
+from .._fitting.positive import keep_positive, kernel_scale
 from .._montecarlo.errors import expected_error
 from .._sampling.problem import Problem, require_problem, sample, staged
 from .._solvers.base import Solver
@@ -101,7 +101,7 @@ def tune(
         ends = default_range(key, problem, dtype) if lam_range is None else np.array(lam_range)
         return _tune_lam(key, problem, size, replicates, np.log(ends), solver, dtype)
 
-    with checks.precision(dtype):
+    with checks.precision(dtype), without_mesh():
         tuned = best_lam(problem)
         if parameters is not None:
             steps = checks.count("steps", steps)
@@ -119,7 +119,7 @@ def tune(
 def default_range(key: jax.Array, problem: Problem, dtype: np.dtype) -> np.ndarray:
     limit = eqx.tree_at(lambda p: p.marginal, problem, problem.marginal.settled())
     scale = kernel_scale(staged(problem, dtype).kernel, sample(key, limit, 512)[0])
-    return scale * np.array([1e-9 if dtype.itemsize == 8 else 1e-5, 10])
+    return float(scale) * np.array([1e-9 if dtype.itemsize == 8 else 1e-5, 10])
 
 
 def _tune_lam(

@@ -40,7 +40,7 @@ def as_model(kernel: Kernel, centres: np.ndarray, coef: np.ndarray) -> Model:
     """The functions whose coefficients lie along the last axis."""
     zeros = np.zeros(coef.shape[:-1])
     fields: Any = coef, centres, kernel, zeros.astype(np.int8), zeros
-    return Model(*fields, series=None)  # type: ignore[misc]
+    return Model(*fields)
 
 
 def default_nodes(problem: Problem) -> int:

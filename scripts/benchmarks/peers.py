@@ -1,14 +1,16 @@
-"""Other ways to the same coefficients. Each builds its own matrix."""
+"""Other ways to the same coefficients. Each builds its own matrix.
+
+Optional packages are imported where they are used, since the GPU script does without them.
+"""
 
 import functools
+import importlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 from scipy.sparse.linalg import lsqr
-from sklearn.linear_model import ridge_regression
-from sklearn.utils.extmath import randomized_svd
 
 from .tools import miss, timed
 
@@ -28,10 +30,14 @@ def svd(work, x, y, lams):
 
 
 def randomized(rank, work, x, y, lams):
+    from sklearn.utils.extmath import randomized_svd
+
     return _filtered(*randomized_svd(work.numpy(x, x), rank, random_state=0), y, lams)
 
 
 def scikit_learn(work, x, y, lams):
+    from sklearn.linear_model import ridge_regression
+
     columns = y.reshape(len(y), -1)
     penalties = np.repeat(lams * len(y) ** 2, columns.shape[1])
     coef = ridge_regression(work.numpy(x, x), np.tile(columns, len(lams)), penalties, solver="svd")
@@ -39,7 +45,7 @@ def scikit_learn(work, x, y, lams):
 
 
 def himalaya_svd(work, x, y, lams):
-    import himalaya.ridge  # The GPU script does without it.
+    import himalaya.ridge
 
     columns = y.reshape(len(y), -1)
     penalties = np.repeat(lams * len(y) ** 2, columns.shape[1])
@@ -91,6 +97,8 @@ def fastest(work, x, y, lams, predict, expected, tolerance):
             for n in range(4, 12)
         }
     if len(lams) * y.size <= 32 * 4096 and (len(x) <= 1024 or len(lams) > 1):
+        for module in "sklearn.linear_model", "himalaya.ridge":
+            importlib.import_module(module)
         peers |= {"NumPy SVD": svd, "scikit-learn": scikit_learn, "himalaya": himalaya_svd}
     times = {}
     for name, peer in peers.items():

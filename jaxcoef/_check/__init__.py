@@ -1,0 +1,1 @@
+"""Every numerical path, run on this machine and compared with NumPy in float64."""

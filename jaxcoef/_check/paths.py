@@ -1,0 +1,211 @@
+"""The numerical paths. Each gives its result and the right one, in JAX's current dtype.
+
+Compiling takes nearly all the time, so paths that a program chooses among as it runs share their
+shapes, and with them that program.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import kernels, marginals, noise
+from .._core import checks, hardware
+from .._fitting.fit import fit
+from .._fitting.scores import loo_error
+from .._kernels.algebra import Kernel
+from .._kernels.gram import gram
+from .._montecarlo.errors import expected_error
+from .._sampling.problem import Problem, draw, staged
+from .._solvers.base import Solver
+from .._solvers.dense import Dense
+from .._solvers.krylov import Krylov
+from .._solvers.low_rank import LowRank
+from .._studies.sweep import sweep
+from . import expected
+
+Results = tuple[Any, np.ndarray]
+
+# By bytes per number. These easy problems beat the stated accuracy, and TF32 products would not.
+_ACCURACY = {8: 1e-7, 4: 5e-5}
+_LAMS = 1e-3, 1e-2
+_ONE_AT_A_TIME = threading.Lock()
+
+
+class Path(NamedTuple):
+    name: str
+    run: Callable[[], Results]
+    # The accuracy of a path that only approximates.
+    tol: float = 0.0
+
+    def allowed(self, dtype: np.dtype) -> float:
+        return max(self.tol, _ACCURACY[dtype.itemsize])
+
+
+def _bumps(width: Any, shift: float = 0.0, cusp: float | None = None) -> Kernel:
+    smooth = kernels.Shifted(kernels.Gaussian(width), shift)
+    return smooth if cusp is None else smooth + cusp * kernels.Laplace(width)
+
+
+def _problem(kernel: Kernel) -> Problem:
+    drift = marginals.Mixture(marginals.Uniform(), marginals.Uniform(0.0, 0.2), 0.99)
+    return Problem(kernel, lambda x: jnp.sin(6 * x[0]), drift, noise.StudentT(3.0, 0.3))
+
+
+def _planned(**changes: Any) -> Any:
+    """Cut a small job as a large one would be cut."""
+    return hardware.planned_for(hardware.current()._replace(**changes))
+
+
+@functools.cache
+def _right_predictions(size: int, dim: int, shape: tuple, lams: tuple) -> np.ndarray:
+    x, y = expected.data(size, dim)
+    return expected.predictions(expected.bumps(*shape), x, y, lams, x[:16])
+
+
+def _fit(solver: Solver, size: int, dim: int, shape: tuple, lams: tuple = _LAMS) -> Results:
+    x, y = expected.data(size, dim)
+    model = fit(_bumps(*shape), x, y, lams, solver=solver)
+    # The other dtype is running too, and waits for this answer rather than work it out again.
+    with _ONE_AT_A_TIME:
+        right = _right_predictions(size, dim, shape, lams)
+    return model(x[:16]), right
+
+
+def _gram() -> Results:
+    x = expected.data(301, 3)[0]
+    with _planned(memory=2**20, tile_entries=2**14):
+        return gram(_bumps(0.4, 0.1, 0.5), x), expected.bumps(0.4, 0.1, 0.5)(x, x)
+
+
+def _tiled() -> Results:
+    (x, y), shape = expected.data(301, 3), (0.4, 0.1, 0.5)
+    y, weights = np.cos(y[:, None] + np.arange(9)), x[:, 0]
+    with _planned(tile_entries=2**14):
+        model = fit(_bumps(*shape), x, y, _LAMS, weights=weights, solver=Krylov(store=False))
+        return model(x), expected.predictions(expected.bumps(*shape), x, y, _LAMS, x, weights)
+
+
+def _long_run() -> Results:
+    """A narrow kernel has a flat spectrum, and takes over 128 steps."""
+    return _fit(Krylov(), 2048, 1, (2e-3, 1e-3, 1.0), (1e-8, 1e-2))
+
+
+def _cubic(mu_by_bytes: dict[int, float]) -> Results:
+    x, y = expected.data(9000)
+    # The kernel's largest square is 64.
+    lam = 64 * mu_by_bytes[checks.default_dtype().itemsize]
+    return fit(kernels.Polynomial(3), x, y, [lam])(x[:16]), expected.cubic_predictions(
+        x, y, lam, x[:16]
+    )
+
+
+def _left_out() -> Results:
+    x, y = expected.data(40)
+    right = expected.left_out(expected.bumps(0.2, 0.1)(x, x), y, _LAMS)
+    return loo_error(_bumps(0.2, 0.1), x, y, _LAMS), right
+
+
+def _sampling() -> Results:
+    dtype = checks.default_dtype()
+    # Without float64, JAX has no integer to number the later rows with.
+    starts = [0, 2**31 - 2**21] + [2**32 - 64, 2**43] * (dtype.itemsize == 8)
+    rows = np.add.outer(starts, np.arange(128)).ravel()
+    key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), 5)
+    drawn = draw(key, staged(_problem(kernels.Constant()), dtype), rows, dtype)
+    return jnp.column_stack(drawn), np.column_stack(expected.sample(5, rows))
+
+
+def _sweep(solver: Solver) -> Results:
+    """The replicates fill one batch of lanes on every device, and part of another."""
+    dtype, sizes, shape = checks.default_dtype(), (50, 200), (0.2, 0.1)
+    replicates, key = 4 * jax.local_device_count() + 1, jax.random.key(0, impl="threefry2x32")
+    with _planned(lanes=4), jax.default_device(hardware.device().platform):
+        study = sweep(
+            key,
+            _problem(_bumps(*shape)),
+            sizes,
+            _LAMS,
+            replicates,
+            solver=solver,
+            dtype=dtype,
+            progress=False,
+        )
+    if set(study.solvers) != {type(solver).__name__}:
+        raise ValueError(f"the sweep fell back on {study.solvers}")
+    table = expected.bumps(*shape)
+    right = [[expected.error(table, i, size, _LAMS) for size in sizes] for i in range(replicates)]
+    return study.errors, np.array(right)
+
+
+def _lam_and_width(point: Any, exp: Callable) -> tuple[Any, Any]:
+    return 1e-2 * exp(point[0]), 0.25 * exp(point[1])
+
+
+def _fit_derivatives(solver: Solver) -> Results:
+    """A prediction, its gradient in `lam` and the width, and that gradient's own change."""
+    (x, y), origin, direction = expected.data(40), np.zeros(2), np.array([1.0, -0.5])
+    if isinstance(solver, LowRank):
+        solver = solver.prepare(_bumps(0.25, 0.1), x, _LAMS)
+
+    def ours(point: jax.Array) -> jax.Array:
+        lam, width = _lam_and_width(point, jnp.exp)
+        return fit(_bumps(width, 0.1), x, y, lam, solver=solver)(x[0, 0])
+
+    def right(point: np.ndarray) -> float:
+        lam, width = _lam_and_width(point, np.exp)
+        return expected.predictions(expected.bumps(width, 0.1), x, y, lam, x[:1]).item()
+
+    @jax.jit
+    def derivatives(point: jax.Array, direction: jax.Array) -> jax.Array:
+        (value, gradient), (_, change) = jax.jvp(jax.value_and_grad(ours), (point,), (direction,))
+        return jnp.hstack([value, gradient, change])
+
+    gradient = expected.derivative(right)
+    change = expected.derivative(gradient)(origin) @ direction
+    return derivatives(origin, direction), np.hstack([right(origin), gradient(origin), change])
+
+
+def _error_gradient() -> Results:
+    def ours(point: jax.Array) -> jax.Array:
+        lam, width = _lam_and_width(point, jnp.exp)
+        key = jax.random.key(0, impl="threefry2x32")
+        return expected_error(key, _problem(_bumps(width, 0.1)), 40, lam, 3)
+
+    def right(point: np.ndarray) -> Any:
+        lam, width = _lam_and_width(point, np.exp)
+        return np.mean([expected.error(expected.bumps(width, 0.1), i, 40, lam) for i in range(3)])
+
+    return jax.jit(jax.grad(ours))(np.zeros(2)), expected.derivative(right)(np.zeros(2))
+
+
+def _path(name: str, run: Callable[..., Results], *arguments: Any, tol: float = 0.0) -> Path:
+    return Path(name, functools.partial(run, *arguments), tol)
+
+
+PATHS = [
+    _path("sampling, early and late rows", _sampling),
+    _path("gram, in tiles", _gram),
+    _path("Dense, by eigh", _fit, Dense(), 100, 1, (0.2, 0.0, 0.5)),
+    _path("Dense, by SVD", _fit, Dense(), 100, 1, (0.2, 0.1, 0.5)),
+    _path("Krylov, stored", _fit, Krylov(), 2048, 1, (0.2, 0.1, 0.5)),
+    _path("Krylov, by Lanczos", _fit, Krylov(), 2048, 1, (0.2, 0.0, 0.5)),
+    _path("Krylov, on a skeleton", _fit, Krylov(), 2048, 1, (0.2, 0.1, 0.0)),
+    _path("Krylov, a long run", _long_run),
+    _path("Krylov, in tiles, weights, 9 outputs", _tiled),
+    _path("LowRank, exact features", _cubic, {8: 1e-3, 4: 1e-3}),
+    _path("Krylov on those features", _cubic, {8: 1e-12, 4: 1e-6}),
+    _path("LowRank, smooth, in a plane", _fit, LowRank(), 300, 2, (0.8, 0.1)),
+    _path("LowRank, rough", _fit, LowRank(tol=1e-3), 300, 1, (0.2, 0.1, 0.5), tol=1e-3),
+    _path("leave-one-out", _left_out),
+    _path("sweep in lanes, Krylov", _sweep, Krylov()),
+    _path("sweep in lanes, LowRank", _sweep, LowRank()),
+    _path("two derivatives, Dense", _fit_derivatives, Dense()),
+    _path("two derivatives, Krylov", _fit_derivatives, Krylov()),
+    _path("two derivatives, LowRank on a line", _fit_derivatives, LowRank()),
+    _path("gradient of expected_error", _error_gradient),
+]
