@@ -160,7 +160,8 @@ def test_checkpoints_of_release_0_2_resume(tmp_path, name):
         pytest.skip("another release of JAX may trace the same functions differently")
     resumed, fresh = (write_0_2_0.sweep(arguments, 3, path) for path in (tmp_path / file, None))
     np.testing.assert_array_equal(resumed.errors[..., :2, :, :], stored.errors)
-    np.testing.assert_allclose(resumed.errors, fresh.errors, 1e-4)
+    # Nodes for a sampler have changed, within their error.
+    np.testing.assert_allclose(resumed.errors, fresh.errors, 1e-2 if name == "sampler" else 1e-6)
 
 
 def stored_jax(study):
@@ -241,3 +242,51 @@ def test_a_truncated_or_foreign_file_is_refused_and_left_alone(tmp_path):
         with pytest.raises(ValueError, match="not a whole jaxcoef study"):
             sweep(path, 2)
         assert path.read_bytes() == content
+
+
+def test_a_host_callback_does_not_resume_unasked(tmp_path):
+    def target(x):
+        result = jax.ShapeDtypeStruct((), x.dtype)
+        return jax.pure_callback(lambda x: slope * x[..., 0], result, x, vmap_method="expand_dims")
+
+    path, problem, slope = tmp_path / "study.npz", oracles.problem(target=target), 1.0
+    first = sweep(path, 2, problem=problem)
+    with pytest.raises(ValueError, match="trust_checkpoint"):
+        sweep(path, 4, problem=problem)
+    assert sweep(path, 4, problem=problem, trust_checkpoint=True).replicates == 4
+    slope = 9.0
+    assert (sweep(None, 2, problem=problem).errors != first.errors).all()
+
+
+def test_one_schedule_of_a_study_is_another_study(tmp_path):
+    path, lams = tmp_path / "study.npz", {"a": 1e-2, "b": [1e-6, 1e-4]}
+    sweep(None, 2, lams=lams).schedule("a").save(path)
+    with pytest.raises(ValueError, match="lams was"):
+        sweep(path, 4, lams=lams)
+    assert sweep(path, 4, lams={"a": 1e-2}).errors.shape == (4, 1, 1)
+
+
+def test_how_keys_draw_is_part_of_the_study(tmp_path):
+    path = tmp_path / "study.npz"
+    sweep(path, 2)
+    with jax.threefry_partitionable(False), pytest.raises(ValueError, match="partitionable"):
+        sweep(path, 4)
+
+
+def test_format_version_1_resumes(tmp_path):
+    path = shutil.copy(oracles.DATA / "study-v1.npz", tmp_path)
+    stored = jc.load(path)
+    if stored_jax(stored) != jax.__version__:
+        pytest.skip("another release of JAX may trace the same functions differently")
+    lams = {"$slow$": lambda size: size**-0.5, "=grid": LAMS}
+    resumed = sweep(path, 6, sizes=[40, 10, 20], lams=lams, slopes=True)
+    np.testing.assert_array_equal(resumed.errors[:5], stored.errors)
+    expected = oracles.replicate_error(oracles.problem(), 5, 40, np.array(LAMS))
+    np.testing.assert_allclose(jc.load(path).errors[5, 0, 1:], expected, 1e-7)
+
+
+def test_a_wrong_checkpoint_of_release_0_2_is_refused(tmp_path):
+    path = shutil.copy(oracles.DATA / "checkpoint-0.2.0-spike.npz", tmp_path)
+    with pytest.raises(ValueError, match="left as it is"):
+        write_0_2_0.sweep(write_0_2_0.SPIKE, 3, path)
+    assert jc.load(path).replicates == 2

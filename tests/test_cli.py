@@ -118,12 +118,19 @@ def test_verify_checks_what_applies_and_names_the_rest(tmp_path, capsys):
     assert "Not checked: Theorem 5 needs a source order" in printed
 
 
-def test_the_default_grid_follows_the_kernels_scale(tmp_path):
+def test_the_default_grid_holds_the_best_lam(tmp_path, capsys):
     (tmp_path / "mine.py").write_text(
-        "import jaxcoef as jc\nproblem = jc.Problem(100 * jc.kernels.Gaussian(0.2), lambda x: x[0])"
+        "import jaxcoef as jc\n"
+        "kernel, noise = 100 * jc.kernels.Gaussian(0.2), jc.noise.Gaussian(1)\n"
+        "problem = jc.Problem(kernel, lambda x: x[0], noise=noise)"
     )
-    assert main(["rates", "--problem", "mine.py:problem", "--sizes", "8", "--replicates", "2"]) == 0
-    assert jc.load("rates.npz").lams[0, [0, -1]] == pytest.approx([1e-5, 1e4])
+    command = ["rates", "--problem", "mine.py:problem", "--sizes", "32:128", "--replicates", "8"]
+    assert main(command) == 0
+    study = jc.load("rates.npz")
+    assert not study.at_edge.any()
+    assert str(study.rate()) in capsys.readouterr().out
+    assert main([*command, "--lams", "1e3:1e5:25"]) == 0
+    assert "T = [32, 64, 128] left out" in capsys.readouterr().out
 
 
 def test_importing_is_light_and_changes_nothing():

@@ -197,14 +197,79 @@ def test_a_failed_solve_poisons_its_derivative():
         assert np.isnan(gradient(lam, 0.3)).all()
 
 
-def test_a_second_derivative_through_a_scan_is_right_or_nan():
-    def loss(width, y=Y):
+def test_a_second_derivative_through_a_scan():
+    """Before jax 0.12, reverse mode strips the rules that it needs, and it must then be NaN."""
+
+    def loss(width, y):
         return jc.fit(k.Gaussian(width), X, y, 1e-3).coef.sum()
 
     looped = jax.jit(
         jax.hessian(lambda width: jax.lax.map(lambda y: loss(width, y), np.stack([Y, Y])).mean())
     )(0.3)
-    assert np.isnan(looped) or looped == pytest.approx(float(jax.jit(jax.hessian(loss))(0.3)))
+    around = [svd_coef(gaussian(X, X, width), Y, 1e-3).sum() for width in (0.2999, 0.3, 0.3001)]
+    expected = np.diff(around, 2)[0] / 1e-8 if jax.__version_info__ >= (0, 12) else np.nan
+    np.testing.assert_allclose(looped, expected, 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp", "second"])
+def test_custom_rules_from_one_factory_are_told_apart(kind):
+    def scaled(factor):
+        if kind == "vjp":
+            function = jax.custom_vjp(lambda v: v)
+            function.defvjp(lambda v: (v, None), lambda _, g: (factor * g,))
+        else:
+            function = jax.custom_jvp(lambda v: v)
+            function.defjvps(lambda t, *_: factor * t)
+        return function
+
+    def derivative(factor):
+        if kind != "second":
+            total = lambda w: jc.gram(lambda x, u: scaled(factor)(w * x @ u), X).sum()  # noqa: E731
+            return jax.grad(total)(np.ones(1))[0]
+        # The first derivatives are the same program, with different rules of their own.
+        outer = jax.custom_jvp(lambda v: v**2 / 2)
+        outer.defjvps(lambda t, _, v: scaled(factor)(v) * t)
+        return jax.hessian(lambda w: jc.gram(lambda x, u: outer(w) * x @ u, X).sum())(1.0)
+
+    assert [derivative(1.0), derivative(3.0)] == pytest.approx(X.sum() ** 2 * np.array([1, 3]))
+
+
+def step_error(mean, target=lambda x: x[0] > 0.5):
+    marginal = jc.marginals.TruncatedNormal(mean, 0.2)
+    problem = jc.Problem(k.Gaussian(0.2), target, marginal, jc.noise.Gaussian(0.1))
+    return jc.expected_error(KEY, problem, 32, 1e-3, 2)
+
+
+def test_samples_that_cross_a_jump_are_not_ignored():
+    with pytest.raises(TypeError, match="cross a jump"):
+        jax.grad(step_error)(0.15)
+    assert np.isnan(jax.jit(jax.grad(step_error))(0.15))
+
+    def moving_step(place):
+        problem = jc.Problem(k.Gaussian(0.2), lambda x: jnp.sin(6 * x[0]) - 0.01 * (x[0] > place))
+        return jc.l2_error(problem, jc.fit(k.Gaussian(0.2), X, Y, 1e-3))
+
+    with pytest.raises(TypeError, match="cross a jump"):
+        jax.grad(moving_step)(0.4)
+
+
+def test_a_kink_allows_one_derivative_and_not_two():
+    def error(p):
+        def kernel(x, u):
+            r = jnp.abs(x - u)[0] / p[0]
+            return jnp.where(r < 1, 1 - r**2, 0)
+
+        problem = jc.Problem(kernel, lambda x: x[0] > 0.5, noise=jc.noise.Gaussian(p[1]))
+        return jc.expected_error(KEY, problem, 32, 1e-3, 2)
+
+    point = np.array([0.1, 0.3])
+    np.testing.assert_allclose(jax.grad(error)(point), differences(error, point, 1e-6), 1e-3)
+    with pytest.raises(TypeError, match="cross a kink"):
+        jax.grad(jax.grad(lambda w: step_error_in(k.Epanechnikov(w))))(0.1)
+
+
+def step_error_in(kernel):
+    return jc.expected_error(KEY, jc.Problem(kernel, oracles.wave), 32, 1e-3, 2)
 
 
 def test_a_discrete_choice_has_no_derivative():

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracles import REFERENCE, SMOOTH, assert_close, data, formula, gaussian, smooth, svd_coef
+from scipy.spatial.distance import cdist
 
 import jaxcoef as jc
 from jaxcoef import kernels as k
+from jaxcoef._solvers import krylov, skeleton
 from jaxcoef.solvers import Dense, Krylov, LowRank
 
 EXACT = pytest.mark.parametrize(
@@ -150,16 +152,38 @@ def test_shapes_of_lam_and_y(solver):
     assert_close(model([-0.1, 0.5]), smooth([-0.1, 0.5], X) @ expected, 1e-7)
 
 
+@pytest.fixture
+def forms(monkeypatch):
+    """The forms of Krylov that really ran, as their compiled code reports."""
+    seen = set()
+
+    def watch(owner, name, form):
+        function = getattr(owner, name)
+
+        def watched(*arguments):
+            jax.debug.callback(lambda: seen.add(form))
+            return function(*arguments)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    watch(krylov, "lanczos", "Lanczos")
+    watch(krylov, "golub_kahan", "Golub-Kahan")
+    watch(skeleton.Skeleton, "times", "skeleton")
+    jax.clear_caches()
+    yield seen
+    jax.clear_caches()
+
+
 @pytest.mark.parametrize(
-    ("kernel", "dim"),
+    ("kernel", "dim", "form"),
     [
-        (k.Shifted(SMOOTH, 0.1), 1),
-        (k.TruncatedL1(7.0), 10),
-        (k.Tanh(0.3, -1) + k.Shifted(k.Laplace(3), 1e-9), 10),
+        (k.Shifted(SMOOTH, 0.1), 1, {"skeleton", "Golub-Kahan"}),
+        (k.TruncatedL1(7.0), 10, {"Lanczos"}),
+        (k.Tanh(0.3, -1) + k.Shifted(k.Laplace(3), 1e-9), 10, {"Golub-Kahan"}),
     ],
     ids=["low rank", "symmetric", "nearly symmetric"],
 )
-def test_large_matrices_in_each_form(kernel, dim):
+def test_large_matrices_in_each_form(kernel, dim, form, forms):
     """The first 1500 of 2048 rows, against the normal equations, which are safe at this lam."""
     (x, y), lam = data(2048, dim), 1e-5
     matrix = np.asarray(jc.gram(kernel, x[:1500]))
@@ -170,6 +194,8 @@ def test_large_matrices_in_each_form(kernel, dim):
     )
     assert_close(coef, expected, 1e-8)
     assert_close(slope, -(1500**2) * np.linalg.solve(normal, expected), 1e-7)
+    jax.effects_barrier()
+    assert forms == form
 
 
 def test_low_rank_is_not_assumed_past_one_odd_entry():
@@ -241,6 +267,10 @@ def test_ordinary_input_equals_clean_input():
         ({"size": 0}, "size must be at least"),
         ({"solver": "dense"}, "solver must be"),
         ({"solver": Krylov(max_steps=2)}, "ran out of steps"),
+        ({"kernel": k.Precomputed(np.ones((50, 30))), "x": np.arange(40)}, "centre.*below 30"),
+        ({"kernel": k.Precomputed(np.ones((40, 40))) + 1}, "whole number below 40"),
+        ({"kernel": lambda x, u: np.linalg.norm(x - u)}, r"jax\.numpy.*Precomputed"),
+        ({"kernel": lambda x, u: cdist([x], [u])}, r"jax\.numpy.*Precomputed"),
         ({"kernel": lambda x, u: 1 / (x - u)}, "NaN, infinite"),
         ({"kernel": lambda x, u: 1 / (x - u), "solver": Dense()}, "NaN, infinite"),
         ({"x": np.zeros(10**6), "y": np.zeros(10**6), "solver": Dense()}, "GiB"),

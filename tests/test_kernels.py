@@ -67,9 +67,15 @@ def test_features_reproduce_a_composite_kernel():
 
 
 @pytest.mark.parametrize("index", [3, -1, 0.5])
-def test_precomputed_index_that_does_not_exist_is_nan(index):
-    values = jc.gram(k.Precomputed([[1, 2], [3, 4], [5, 6]]), [2, index], [1, 0])
-    np.testing.assert_array_equal(values, [[6, 5], [np.nan, np.nan]])
+def test_precomputed_index_that_does_not_exist(index):
+    kernel, points = k.Precomputed([[1, 2], [3, 4], [5, 6]]), np.array([2, index])
+    np.testing.assert_array_equal(jax.jit(jc.gram)(kernel, points, [1, 0]), [[6, 5], [np.nan] * 2])
+    for call in (
+        lambda: jc.gram(kernel, points, [1, 0]),
+        lambda: jc.fit(kernel, [0, 1], [1, 2], 1)(points),
+    ):
+        with pytest.raises(ValueError, match="a point must be a whole number below 3"):
+            call()
 
 
 def test_tiled_gram_matches():

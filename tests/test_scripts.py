@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import differential
+import differential_problems
 import gpu
 import h100
 import pytest
@@ -50,3 +51,9 @@ def test_the_h100_script_knows_each_fault():
     callback = '%d = f32[] custom-call(), custom_call_target="xla_ffi_python_gpu_callback"'
     found = h100.faults(f"{product}\n{callback}", 3, 2)
     assert found == ["more memory than admitted", "a host callback", "a TF32 product"]
+
+
+def test_random_problems_are_right_or_flagged():
+    tally, _ = differential_problems.run(12, seed=1, part=1, parts=4)
+    assert set(tally) <= {"right", "flagged"}
+    assert tally["right"] >= 8

@@ -39,6 +39,7 @@ def with_errors(study, sizes, errors):
         lams=np.tile(np.arange(1.0, columns + 1), (len(sizes), 1)),
         names=("",) * columns,
         group_means=np.zeros((len(sizes), columns, 1)),
+        unresolved=np.zeros((len(sizes), columns)),
     )
 
 
@@ -60,7 +61,9 @@ def test_each_replicate_is_its_own_sample(study):
 def test_statistics(study):
     assert_close(study.stderr, study.errors.std(0, ddof=1) / 5**0.5, 1e-12)
     assert_close(study.quantiles([0.1, 0.5]), np.quantile(study.errors, [0.1, 0.5], axis=0), 1e-15)
-    assert_close(study.best_lam, study.lams[range(3), study.errors.mean(0).argmin(1)], 0)
+    assert_close(
+        np.asarray(study.best_lam), study.lams[range(3), study.errors.mean(0).argmin(1)], 0
+    )
     assert study.rate("$slow$") == study.rate(lambda size: size**-0.5)
     assert f"{study.mean[0, 0]:.4g}" in repr(study)
     for options, message in [
@@ -77,11 +80,60 @@ def test_rate_interval_covers_with_correlated_sizes(study, replicates):
     rng, sizes, covered = np.random.default_rng(0), 2 ** np.arange(4, 12), []
     for _ in range(200 if replicates < 100 else 40):
         wander = 0.05 * rng.standard_normal((replicates, 8, 1)).cumsum(1)
-        rate = with_errors(study, sizes, sizes[:, None] ** -0.3 * (1 + wander) * [1, 2]).rate()
+        rate = with_errors(study, sizes, sizes[:, None] ** -0.3 * (1 + wander) * [2, 1, 2]).rate()
         covered.append((rate.low < 0.3 < rate.high, rate.high - rate.exponent, rate.exponent))
     hits, margins, exponents = np.transpose(covered)
     assert hits.mean() > 0.87
     assert margins.mean() == pytest.approx(2 * exponents.std(), 0.3)
+
+
+def test_sizes_whose_best_lam_is_at_an_edge_give_no_rate(study):
+    sizes = 2 ** np.arange(4, 10)
+    errors = np.tile(sizes[:, None] ** -0.3 * [2, 1, 2], (4, 1, 1))
+    errors[:, 4:, 0] = 0.1
+    cut = with_errors(study, sizes, errors)
+    assert cut.at_edge.tolist() == [False] * 4 + [True] * 2
+    assert cut.best_lam.tolist() == [2.0] * 4 + [None] * 2
+    with pytest.warns(RuntimeWarning, match=r"sizes \[256, 512\], which the rate leaves out"):
+        assert cut.rate().exponent == pytest.approx(0.3)
+    with pytest.raises(ValueError, match="needs three others"):
+        cut.rate(window=(64, None))
+    for kind in "sizes", "lams", "map":
+        (marks,) = (line for line in cut.plot(kind=kind).axes[0].lines if line.get_marker() == "x")
+        assert len(marks.get_xdata()) == 2
+
+
+def test_the_default_grid_holds_every_optimum(tmp_path):
+    problem = oracles.problem(30 * k.Gaussian(0.2), None, jc.noise.Gaussian(0.3))
+    sizes, path = [2**7, 2**12, 2**16], tmp_path / "study.npz"
+    study = jc.sweep(KEY, problem, sizes, replicates=8, checkpoint=path)
+    assert not study.at_edge.any()
+    expected = oracles.replicate_error(
+        problem, 1, 2**7, study.lams[0], lambda x, u: 30 * oracles.gaussian(x, u, 0.2)
+    )
+    np.testing.assert_allclose(study.errors[1, 0], expected, 1e-6)
+    # The last size needs a lam that moments cannot serve.
+    assert study.lams.min() < 1e-10 * 30**2
+    assert 0.4 < study.rate().exponent < 0.55
+    longer = jc.sweep(KEY, problem, sizes, None, 9, checkpoint=path)
+    np.testing.assert_array_equal(longer.errors[:8], study.errors)
+
+
+def test_a_sampler_of_infinite_variance_gives_medians():
+    for draw, finite in (jax.random.cauchy, False), (jax.random.laplace, True):
+        noise = jc.noise.Sampler(lambda key, x, draw=draw: draw(key))
+        assert jc.sweep(KEY, oracles.problem(noise=noise), [20], LAMS, 2).finite_variance == finite
+
+
+def test_names_never_collide(study, tmp_path):
+    names = ["=1+1", "'=1+1", "-0.5", "-1+1"]
+    jc.Comparison(dict.fromkeys(names, study)).to_csv(tmp_path / "study.csv")
+    with open(tmp_path / "study.csv") as file:
+        written = dict.fromkeys(row["problem"] for row in csv.DictReader(file))
+    assert list(written) == ["'=1+1", "''=1+1", "-0.5", "'-1+1"]
+    extras = [jc.theory.KernelRidge(), jc.theory.KernelRidge(k.Gaussian(0.2))]
+    with pytest.raises(ValueError, match="two of the extras record 'kernel ridge'"):
+        jc.sweep(KEY, oracles.problem(), [20], LAMS, 2, extras=extras)
 
 
 def test_low_rank_is_chosen_unasked_and_gives_every_size_in_one_pass():
@@ -113,11 +165,14 @@ def test_a_changed_global_is_seen_without_compiling(compilations):
 
 
 def test_failures_are_retried_and_what_remains_is_reported():
-    with pytest.warns(RuntimeWarning, match=r"sizes \[20\] for lam up to 1e-30"):
+    with pytest.warns(
+        RuntimeWarning, match=r"2 of 2 replicates \(0, 1\).*sizes \[20\] for lam up to 1e-30"
+    ):
         study = jc.sweep(KEY, oracles.problem(), [20], [1e-30, 1e-4], 2, solver=Krylov(max_steps=2))
     assert study.solvers == ("Dense",)
     assert study.ok.tolist() == [[[False, True]]] * 2
-    assert study.best_lam == 1e-4
+    assert np.asarray(study.best_lam) == 1e-4
+    assert study.at_edge
     assert study.errors[0, 0, 1] == pytest.approx(
         oracles.replicate_error(oracles.problem(), 0, 20, 1e-4)
     )

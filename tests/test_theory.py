@@ -196,7 +196,8 @@ def test_bounds_match_their_formulas():
     second = gamma * c.M * (2 * 6**0.5 * c.k**2 / size**0.5 + c_h * delta) / lam
     total = first + second + c.k * c_k * c.R * delta * lam**-0.75 + c.R * lam**0.75
     assert bounds.theorem_5(size, lam, sharpened=True) == pytest.approx(total)
-    assert bounds.theorem_5([10, 20, 30], LAMS).shape == (3, 2)
+    printed = total - c.R * lam**0.75 + c.k * c.R * lam**0.25
+    assert bounds.theorem_5([10, size, 30], [1, lam])[1, 1] == pytest.approx(printed)
     with pytest.raises(theory.HypothesisError, match=r"i\.i\.d"):
         bounds.theorem_7(size, lam)
 
@@ -210,7 +211,12 @@ def test_a_drift_at_rate_zero_is_no_drift():
     assert first.theorem_12(100, 0.1) == pytest.approx(
         second.theorem_12(100, 0.1) * first.constants.M / second.constants.M
     )
-    assert first.theorem_7(100, 0.1) > first.theorem_12(100, 0.1)
+    # With four terms, sup|K| is bounded by twice the singular values' sum, and g_j = j**-0.5.
+    j = np.arange(1.0, 5)
+    sup, size = 2 * np.sum(j**-2), np.sum(j**-7) ** 0.5
+    sample = size * (2 * 10**0.5 * sup**3 / 0.1**1.5 + 2 * 6**0.5 * sup**2 / 0.1) / 100**0.5
+    regularization = np.sum(1 / j) ** 0.5 * 0.1**0.75
+    assert second.theorem_7(100, 0.1) - sample == pytest.approx(regularization, 1e-6)
 
 
 SLOW = m.Mixture(UNIFORM, m.Uniform(0, 0.2), schedule=lambda t: 1 / t)

@@ -49,8 +49,9 @@ def _predictions(problem: Problem, study: Sweep) -> dict[str, Prediction]:
     bounds, sizes = theory.Bounds(problem, _ORDER), study.sizes
     # Theorem 7 is for i.i.d. samples. Under drift, the sharpened Theorem 5 has the same exponent.
     if isinstance(problem.marginal, Uniform):
-        seventh = bounds.theorem_7(sizes, _SEVEN(sizes)[:, None])
+        theorem, seventh = "Theorem 7", bounds.theorem_7(sizes, _SEVEN(sizes)[:, None])
     else:
+        theorem = "Theorem 5, sharpened"
         seventh = bounds.theorem_5(sizes, _SEVEN(sizes)[:, None], sharpened=True)
     # At so large a lam, the regularization error lam**r is nearly all of the error.
     observed, best = _ORDER * _FIVE.theta, theory.spectral_schedule(_ORDER).exponent
@@ -59,8 +60,9 @@ def _predictions(problem: Problem, study: Sweep) -> dict[str, Prediction]:
             observed,
             f"{observed:.3f} (bound {_FIVE.exponent:.3f})",
             bounds.theorem_5(sizes, _FIVE(sizes)[:, None])[:, 0],
+            "Theorem 5",
         ),
-        "Theorem 7": Prediction(_SEVEN.exponent, f"{_SEVEN.exponent:.3f}", seventh[:, 0]),
+        "Theorem 7": Prediction(_SEVEN.exponent, f"{_SEVEN.exponent:.3f}", seventh[:, 0], theorem),
         "best on grid": Prediction(best, f"{best:.3f}", None),
     }
     return {name: prediction for name, prediction in known.items() if name in study.names}

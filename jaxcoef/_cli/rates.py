@@ -11,14 +11,12 @@ import jax
 import numpy as np
 
 from .._core.checks import precision
-from .._sampling.problem import Problem
 from .._solvers.dense import Dense
 from .._solvers.krylov import Krylov
 from .._solvers.low_rank import LowRank
 from .._studies import devices, hosts
 from .._studies.load import load
 from .._studies.sweep import sweep
-from .._studies.tune import default_range
 from . import demo, options, report
 
 _SOLVERS = {"auto": None, "dense": Dense, "krylov": Krylov, "lowrank": LowRank}
@@ -41,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", help="write OUT.png and OUT.npz (default: the first free of rates, rates-2, ...)")
     add("--force", action="store_true", help="overwrite OUT.png and OUT.npz")
     add("--checkpoint", type=Path, help="keep progress here, for good (default: until the end)")
+    add("--trust-checkpoint", action="store_true", help="resume even if the problem has a callback")
     cluster = parser.add_argument_group("several hosts").add_argument
     cluster("--coordinator", metavar="HOST:PORT", help="the address of process 0")
     cluster("--processes", type=int, help="how many there are")
@@ -61,10 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
             else options.load_problems(arguments.problem)
         )
         key = jax.random.key(arguments.seed)
-        if arguments.lams:
-            lams: Any = np.hstack(arguments.lams)
-        else:
-            lams = demo.LAMS if is_demo else _grid(key, problem, np.dtype(arguments.dtype))
+        lams = np.hstack(arguments.lams) if arguments.lams else demo.LAMS if is_demo else None
         # A user's problem may need a quadratic solver.
         sizes = np.hstack(arguments.sizes or [2 ** np.arange(7, 21 if is_demo else 12)])
         checkpoint = arguments.checkpoint or _own_checkpoint(arguments, stem)
@@ -83,6 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
         dtype=arguments.dtype,
         rtol=arguments.rtol,
         max_seconds=arguments.max_seconds,
+        trust_checkpoint=arguments.trust_checkpoint,
     )
     if speaks:
         stem = _stem(arguments.out, arguments.force)
@@ -99,13 +96,6 @@ def run(arguments: argparse.Namespace) -> int:
         report.draw(study, predictions, Path(f"{stem}.png"))
         print(f"\nWrote {stem}.png and {stem}.npz in {time.monotonic() - started:.0f} s")
     return 0
-
-
-def _grid(key: jax.Array, found: Any, dtype: np.dtype) -> np.ndarray:
-    """Half decades over the range that `tune` would search, which follows the kernel's scale."""
-    problems = [found] if isinstance(found, Problem) else found.values()
-    ends = np.log10([default_range(key, problem, dtype) for problem in problems])
-    return 10 ** np.arange(np.ceil(ends[:, 0].max() - 1e-3), ends[:, 1].max() - 0.75, 0.5)
 
 
 def _solver(arguments: argparse.Namespace) -> Any:

@@ -1,12 +1,13 @@
 """What the commands print and draw of a study."""
 
 import io
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._core.files import atomically
-from .._studies.export import aligned, best_at_edge
+from .._studies.export import aligned
 from .._studies.plots import legend
 from .._studies.result import Comparison, Sweep
 
@@ -16,6 +17,7 @@ class Prediction(NamedTuple):
     label: str
     # At each size.
     bound: Any
+    theorem: str = ""
 
 
 # By problem, and then by schedule.
@@ -45,8 +47,9 @@ def exponents(study: Sweep | Comparison, predictions: Predictions) -> str:
     note = ""
     for arm, part in arms_of(study).items():
         for name in dict.fromkeys(part.names):
-            if best_at_edge(part.schedule(name))[-1]:
-                note = "\nThe best lam is at an end of the grid, which distorts its exponent."
+            if (edge := part.schedule(name).at_edge).any():
+                place, left_out = f"{arm}: " * bool(arm), part.sizes[edge].tolist()
+                note += f"\n{place}T = {left_out} left out; the best lam is at an end of the grid."
             predicted = predictions.get(arm, {}).get(name)
             measured = [_rate(part, name, window) for window in windows.values()]
             rows.append(
@@ -58,7 +61,8 @@ def exponents(study: Sweep | Comparison, predictions: Predictions) -> str:
 
 def _rate(study: Sweep, name: str, window: tuple) -> str:
     try:
-        return str(study.rate(name, window=window))
+        with warnings.catch_warnings(action="ignore"):
+            return str(study.rate(name, window=window))
     except ValueError:
         return "-"
 
@@ -86,7 +90,9 @@ def draw(study: Sweep | Comparison, predictions: Predictions, path: Path) -> Non
                 name = line.get_label()
                 if name in known and known[name].bound is not None:
                     curve = part.sizes[order], known[name].bound[order]
-                    row[-1].plot(*curve, ":", color=line.get_color(), label=f"{name}: bound")
+                    row[-1].plot(
+                        *curve, ":", color=line.get_color(), label=f"bound of {known[name].theorem}"
+                    )
             legend(row[-1])
         for ax in row:
             ax.set_title(arm, parse_math=False)

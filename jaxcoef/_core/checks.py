@@ -20,8 +20,8 @@ Number = Any
 # The lowest and the highest corner.
 Box = tuple[np.ndarray, np.ndarray]
 
-# Rounding may move a point by this fraction of the points' spread.
-_CAST_TOLERANCE = 1e-5
+# A cast that moves points by this fraction of their spread may merge them beyond recognition.
+_CAST_TOLERANCE = 1e-3
 
 
 class Domain(NamedTuple):

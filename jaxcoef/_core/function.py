@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from .checks import cast
-from .program import trace
+from .program import Program, trace
 
 Tree = TypeVar("Tree")
 
@@ -74,12 +74,35 @@ class Function(eqx.Module):
                 lambda *arguments: signature.conform(self(*arguments), dim, dtype),
                 *signature.examples(dim, dtype),
             )
-        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-            raise TypeError(
-                f"{signature.name} must be traceable by JAX: write it with jax.numpy, "
-                "and use jnp.where in place of if"
-            ) from error
+        except Exception as error:
+            if not _met_a_tracer(error):
+                raise
+            remedy = "write it with jax.numpy, and use jnp.where in place of if"
+            if signature.name == "kernel":
+                remedy += "; or compute its matrix yourself, and pass kernels.Precomputed(matrix)"
+            raise TypeError(f"{signature.name} must be traceable by JAX: {remedy}") from error
         return Function(numbers, program, signature)
+
+
+def _met_a_tracer(error: BaseException | None) -> bool:
+    """NumPy and its kin often raise an error of their own while they handle JAX's."""
+    kinds = jax.errors.JAXTypeError, jax.errors.TracerIntegerConversionError
+    return error is not None and (
+        isinstance(error, kinds) or _met_a_tracer(error.__cause__ or error.__context__)
+    )
+
+
+def is_opaque(tree: Any) -> bool:
+    """Whether staged objects run code that cannot be read: a callback, or a subclass's own."""
+
+    def is_module(node: Any) -> bool:
+        return node is not tree and isinstance(node, eqx.Module)
+
+    if isinstance(tree, Function):
+        return isinstance(tree.body, Program) and tree.body.is_opaque
+    if isinstance(tree, eqx.Module) and not type(tree).__module__.startswith("jaxcoef."):
+        return True
+    return any(map(is_opaque, filter(is_module, jax.tree.leaves(tree, is_module))))
 
 
 def wrap(function: Any, signature: Signature) -> Function:

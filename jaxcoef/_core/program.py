@@ -5,21 +5,27 @@ global that the function reads. A `Program` holds the operations alone and takes
 arguments, so equal code compiles once and never sees a stale value.
 """
 
+import functools
 import hashlib
 import itertools
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, primitives
+from jax.dtypes import float0
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params, primitives
 from jax.extend.linear_util import WrappedFun
 
 from .placement import as_traced
 
+# The derivatives up to which two programs must have the same custom rules.
+_ORDERS = 3
+_OPAQUE = "pure_callback", "io_callback", "buffer_callback", "ffi_call"
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
@@ -29,13 +35,14 @@ class Program:
     def __init__(self, jaxpr: Jaxpr) -> None:
         self._jaxpr = jaxpr
         self._structure = _structure(jaxpr, _is_lifted)
-        self._hash = hash(self._structure)
+        self._key = self._structure, _derivative_rules(jaxpr, _ORDERS)
+        self._hash = hash(self._key)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Program) and self._structure == other._structure
+        return isinstance(other, Program) and self._key == other._key
 
     def __deepcopy__(self, _: dict) -> "Program":
         return self
@@ -45,6 +52,11 @@ class Program:
             "a model whose kernel holds a function cannot be pickled; "
             "use model.save(path) and jaxcoef.load(path, kernel)"
         )
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it takes values from outside code, which may change while it stays the same."""
+        return any(e.primitive.name in _OPAQUE for e in operations(self._jaxpr))
 
     def digest(self) -> str:
         """A hash of the operations that is the same in every process."""
@@ -147,8 +159,47 @@ def _fingerprint(value: Any) -> Hashable:
         return tuple(map(_fingerprint, value))
     if isinstance(value, np.ndarray | jax.Array):
         return value.shape, value.dtype, as_numpy(value).tobytes()
-    # A custom derivative rule is wrapped anew at each trace; its source location is stable.
+    # A custom rule is wrapped anew at each trace. `_derivative_rules` compares what it does.
     return value.debug_info.func_src_info if isinstance(value, WrappedFun) else value
+
+
+def operations(jaxpr: Jaxpr) -> Iterator[Any]:
+    """Every equation, with those inside others."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from operations(inner)
+
+
+def _derivative_rules(jaxpr: Jaxpr, orders: int) -> Hashable:
+    """The programs of its custom rules. Tracing a rule now also fixes the values that it reads."""
+    if not orders:
+        return ()
+    custom = (
+        equation
+        for equation in operations(jaxpr)
+        if any(isinstance(value, WrappedFun) for value in equation.params.values())
+    )
+    return tuple(_rule(equation, orders) for equation in custom)
+
+
+# A function under `jit`, such as `relu`, gives the very same equation at each trace.
+@functools.lru_cache(64)
+def _rule(equation: Any, orders: int) -> Hashable:
+    constants = equation.params.get("num_consts", 0)
+
+    def pulled_back(*inputs: Array) -> Any:
+        fixed, varied = inputs[:constants], inputs[constants:]
+        outputs, pull = jax.vjp(lambda *varied: bind(equation, [*fixed, *varied]), *varied)
+        return pull([v if eqx.is_inexact_array(v) else np.zeros(v.shape, float0) for v in outputs])
+
+    types = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars]
+    try:
+        closed = jax.make_jaxpr(pulled_back)(*types)
+        return _fingerprint(closed), _derivative_rules(closed.jaxpr, orders - 1)
+    # A rule that cannot be traced here is equal to no other. It may never be called.
+    except Exception:
+        return object()
 
 
 def as_numpy(array: Any) -> np.ndarray:

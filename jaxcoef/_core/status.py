@@ -21,6 +21,8 @@ class Status(enum.IntEnum):
     OUTSIDE_BOX = enum.auto()
     BELOW_EXPANSION = enum.auto()
     ABOVE_TOLERANCE = enum.auto()
+    COARSE_POINTS = enum.auto()
+    UNRESOLVED = enum.auto()
 
     @property
     def advice(self) -> str:
@@ -47,6 +49,16 @@ _ADVICE = {
     Status.ABOVE_TOLERANCE: (
         "LowRank's estimated error is above its tol; raise terms or tol, or use solvers.Krylov()"
     ),
+    Status.COARSE_POINTS: (
+        "float32 holds the points too coarsely: one unit in their last place changes the kernel or "
+        "the target by over 1e-3; subtract an offset before they are cast, or use float64 "
+        "(jax.config.update('jax_enable_x64', True))"
+    ),
+    Status.UNRESOLVED: (
+        "the error's integral rests on too few nodes, in a narrow peak or in the marginal's tails; "
+        "raise the Problem's nodes, or give heavy tails as marginals.Transformed in float64. "
+        "The integral may also be infinite"
+    ),
 }
 
 
@@ -62,11 +74,11 @@ def first_failure(*codes: Array) -> Array:
     return result
 
 
-def raise_if_failed(codes: Array, lam: Any) -> None:
-    if is_traced(codes):
+def raise_if_failed(codes: Any, lam: Any = None, what: str = "the fit") -> None:
+    if codes is None or is_traced(codes):
         return
     flat = np.asarray(codes).ravel()
     if flat.any():
         index = np.flatnonzero(flat)[0]
-        where = "" if is_traced(lam) else f" at lam = {np.ravel(lam)[index]:.3g}"
-        raise ValueError(f"the fit failed{where}: {Status(flat[index]).advice}")
+        where = "" if lam is None or is_traced(lam) else f" at lam = {np.ravel(lam)[index]:.3g}"
+        raise ValueError(f"{what} failed{where}: {Status(flat[index]).advice}")

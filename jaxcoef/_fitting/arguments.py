@@ -62,8 +62,10 @@ class Arguments(NamedTuple):
             weights = checks.cast(weights.ravel(), dtype)
         job = Job(rows, x.shape[1], dtype, smallest(lam), outputs=y.size // rows, lams=lam.size)
         require_memory(job.result_bytes, "a result for each lam", "pass lam in parts")
+        kernel = stage(as_kernel(kernel), job.dim, dtype)
+        kernel.require_points(*2 * [counted(x)])
         x, y, lam = (checks.cast(array, dtype) for array in (x, y, lam))
-        return cls(stage(as_kernel(kernel), job.dim, dtype), x, y, lam, weights, size, job)
+        return cls(kernel, x, y, lam, weights, size, job)
 
 
 def screen(lam: Array, size: Array | int, capacity: int) -> tuple[Array, Array]:

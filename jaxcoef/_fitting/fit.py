@@ -104,7 +104,7 @@ def _fit(
         )
     status = first_failure(
         status,
-        data.status,
+        data.status(kernel),
         solution.status,
         flag(~jnp.isfinite(solution.coef).all((1, 2)), Status.NOT_FINITE),
     )

@@ -16,10 +16,10 @@ from .._core import checks
 from .._core.hardware import require_memory
 from .._core.numerics import poison
 from .._core.placement import on_any_mesh, on_device_of_data
-from .._core.status import Status, first_failure, flag
+from .._core.status import Status, first_failure, flag, raise_if_failed
 from .._core.transforms import any_in_batch
 from .._kernels.algebra import Kernel
-from .._kernels.gram import Points, gram_product
+from .._kernels.gram import Points, gram_product, unless_coarse
 from .._solvers.series import ChebyshevSeries, Series, Shortcut
 from .._solvers.shortcut import OwnFeatures, Pickled
 from . import model_file
@@ -79,9 +79,12 @@ class Model(eqx.Module):
         if not jax.export.is_symbolic_dim(x_new.shape[0]):
             numbers = len(x_new) * (self.coef.size // self.centres.shape[-2])
             require_memory(numbers * dtype.itemsize, "predicting x_new", "pass it in parts")
-        return in_own_precision(
+        self.kernel.require_points(x_new, self.centres)
+        values, status = in_own_precision(
             self, lambda: predict(self, series_of(self), checks.cast(x_new, dtype)), x_new
         )
+        raise_if_failed(status, what="the prediction")
+        return values
 
     def __getitem__(self, index: Any) -> "Model":
         """The fits at these places in `lam`, indexed as `lam` itself would be.
@@ -196,7 +199,8 @@ def _series(model: Model) -> Series | None:
 
 @jax.jit
 @on_any_mesh
-def predict(model: Model, series: Series | None, x: Points) -> Array:
+def predict(model: Model, series: Series | None, x: Points) -> tuple[Array, Array | None]:
+    """The values, and in float32 whether the points are too coarse for them."""
     if model.centres.ndim > 2:
         # A stack of models, as `vmap(fit)` returns.
         return jax.vmap(predict, (0, 0, None))(model, series, x)
@@ -214,4 +218,6 @@ def predict(model: Model, series: Series | None, x: Points) -> Array:
             lambda: fast,
         )
     values = values.reshape(x.shape[0], *model.status.shape, *model.outputs)
-    return poison(jnp.moveaxis(values, 0, model.status.ndim), model.ok)
+    values = poison(jnp.moveaxis(values, 0, model.status.ndim), model.ok)
+    # The fit has checked the centres' own surroundings, so a few of them are enough.
+    return unless_coarse(values, model.kernel, x, model.centres, 64)

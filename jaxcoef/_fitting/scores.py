@@ -97,7 +97,7 @@ def _score(
     score = _derivative(criterion, 0, system, safe_lam)
     status = first_failure(
         status,
-        data.status,
+        data.status(kernel),
         system.status(lax.stop_gradient(system).norm(), safe_lam),
         flag(~jnp.isfinite(score), Status.NOT_FINITE),
     )

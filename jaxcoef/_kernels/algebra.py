@@ -35,6 +35,12 @@ class Kernel(eqx.Module):
         """`phi(x)` and `psi(x)`, where `k(x, u) = phi(x) @ psi(u)`."""
         raise TypeError(f"{type(self).__name__} is not of finite rank")
 
+    def require_points(self, x: Any, u: Any) -> None:
+        """Raise if concrete points or centres lie outside the kernel's domain."""
+        for part in vars(self).values():
+            if isinstance(part, Kernel) and isinstance(self, Sum | Product):
+                part.require_points(x, u)
+
     def __add__(self, other: Any) -> "Kernel":
         return Sum(self, _operand(other))
 

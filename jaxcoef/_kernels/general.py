@@ -1,10 +1,11 @@
 """Kernels that are neither radial nor of finite rank."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 
-from .._core.checks import Number, parameter
+from .._core.checks import Domain, Number, parameter, require
 from .._core.function import Function, Signature, wrap
 from .._core.numerics import poison
 from .algebra import Kernel, KernelLike, Point, Scalar, as_kernel
@@ -61,6 +62,16 @@ class Precomputed(Kernel):
         self.matrix = parameter("matrix", matrix, max_ndim=2)
         if jnp.ndim(self.matrix) != 2:
             raise ValueError(f"matrix must have two axes, got shape {jnp.shape(self.matrix)}")
+
+    def require_points(self, x: Any, u: Any) -> None:
+        rows, columns = self.matrix.shape[-2:]
+        for name, indices, limit in ("a point", x, rows), ("a centre", u, columns):
+            wanted = (
+                f"a whole number below {limit}, to index a {rows} by {columns} Precomputed matrix "
+                "whose columns are the training points and whose later rows are new points"
+            )
+            inside = Domain(wanted, lambda v, limit=limit: (v >= 0) & (v < limit) & (v % 1 == 0))  # type: ignore[misc]
+            require(name, indices, inside)
 
     def __call__(self, x: Point, u: Point) -> Scalar:
         if x.shape != (1,):

@@ -10,11 +10,13 @@ from jaxtyping import Array, Float
 from .._core import checks
 from .._core.function import stage
 from .._core.hardware import memory, require_memory, tile_rows
-from .._core.numerics import matmul
+from .._core.numerics import matmul, poison
 from .._core.placement import on_any_mesh, on_device_of_data
+from .._core.status import Status, flag, raise_if_failed
 from .._core.transforms import map_rows
 from .algebra import Kernel, KernelLike, as_kernel
 from .pairwise import Points, by_coordinate, gram_tile
+from .rounding import too_coarse
 
 # The most entries in any intermediate of a matrix that is built whole. XLA nearly always fuses
 # them away, and one fused loop is a third faster than filling the matrix tile by tile.
@@ -43,7 +45,10 @@ def gram(kernel: KernelLike, x: Any, u: Any = None) -> Float[Array, "n m"]:
         "ask for fewer points at a time",
     )
     kernel = stage(as_kernel(kernel), x.shape[1], dtype)
-    return _gram(kernel, checks.cast(x, dtype), checks.cast(u, dtype))
+    kernel.require_points(x, u)
+    matrix, status = _gram(kernel, checks.cast(x, dtype), checks.cast(u, dtype))
+    raise_if_failed(status, what="gram")
+    return matrix
 
 
 @jax.jit
@@ -57,7 +62,20 @@ def gram_matrix(kernel: Kernel, x: Points, u: Points) -> Float[Array, "n m"]:
     )
 
 
-_gram = jax.jit(on_any_mesh(gram_matrix))
+@jax.jit
+@on_any_mesh
+def _gram(kernel: Kernel, x: Points, u: Points) -> tuple[Array, Array | None]:
+    return unless_coarse(gram_matrix(kernel, x, u), kernel, x, u)
+
+
+def unless_coarse(
+    values: Array, kernel: Kernel, x: Points, u: Points, centres: int = 4096
+) -> tuple[Array, Array | None]:
+    """Values of the kernel, NaN if float32 spoils them, and the status if that can happen."""
+    if x.dtype.itemsize == 8:
+        return values, None
+    coarse = too_coarse(kernel, x, u, centres)
+    return poison(values, ~coarse), flag(coarse, Status.COARSE_POINTS)
 
 
 @jax.jit

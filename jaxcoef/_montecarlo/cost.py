@@ -4,6 +4,7 @@ from .._core import hardware
 from .._sampling.problem import Problem
 from .._solvers.base import Job, Solver
 from .._solvers.default import admit
+from .._solvers.features import OnFeatures
 from .._solvers.low_rank import LowRank
 
 # Long enough to fill a GPU, and short enough that idle lanes cost far less than a compilation.
@@ -11,8 +12,9 @@ _BATCH_SECONDS = 0.25
 
 
 def seconds(problem: Problem, solver: Solver, job: Job) -> float:
-    """A fit that is not streamed must also be evaluated at every node."""
-    pairs = 0 if isinstance(solver, LowRank) else float(job.size) * min(problem.nodes, 8192)
+    """A fit that is no series must also be summed at every node."""
+    has_series = isinstance(solver, LowRank | OnFeatures)
+    pairs = 0 if has_series else float(job.size) * min(problem.nodes, 8192)
     return solver.seconds(job) + hardware.seconds(2 * pairs, job.dtype, gpu_gain=100)
 
 

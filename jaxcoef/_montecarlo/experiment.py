@@ -12,30 +12,44 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._core.numerics import einsum, nonzero, poison
+from .._core.numerics import einsum, nonzero, norm, poison
 from .._core.status import Status, first_failure, flag
 from .._core.transforms import map_lanes
 from .._fitting.arguments import screen
 from .._kernels.gram import gram_product
-from .._sampling.laws import CubeImage
+from .._kernels.rounding import TOLERANCE, nudged, too_coarse
+from .._quadrature.choice import Rules, limit_rules
+from .._quadrature.rule import Norms, integrate
 from .._sampling.problem import Problem, draw
-from .._sampling.quadrature import Norms, Rule, integrate, pooled, quadrature
 from .._solvers.base import Data, Solver
 from .._solvers.default import unless_too_fine
 from .._solvers.factors import Block, Factors, Sums, accumulate
 from .._solvers.low_rank import LowRank
+from .._solvers.misfit import Misfit
 
 Sizes = Int[Array, " sizes"]
 Grid = Float[Array, "sizes lams"]
 
+# Beyond this relative uncertainty, a few nodes carry the integral, and it may be far too low.
+_UNRELIABLE = 0.07
+
 
 class Outcome(NamedTuple):
     error: Grid
-    # The same by each quadrature group alone.
-    by_group: Float[Array, "sizes lams groups"]
-    # The error less that of a coarser expansion, for `LowRank(tol=...)`.
+    # The same by each quadrature group alone, and what they all miss.
+    norms: Norms
+    # The estimated effect on the error of `LowRank(tol=...)`.
     approximation: Grid
     status: Int[Array, "sizes lams"]
+
+
+class Pilot(NamedTuple):
+    """What a fixed sample shows of every replicate."""
+
+    status: Int[Array, ""]
+    # For a rough expansion: its misfit, and the noise's root mean square.
+    misfit: Misfit | None = None
+    noise: Any = None
 
 
 class Experiment(eqx.Module):
@@ -43,12 +57,13 @@ class Experiment(eqx.Module):
 
     problem: Problem
     solver: Solver
-    rules: tuple[Rule, ...]
+    rules: Rules
     # For `LowRank`: each factorization, and its `phi` at the points of each rule.
     factors: tuple[Factors, ...]
     tables: list[list[Float[Array, "nodes rank"]]]
     # Reverse-mode derivatives need loops of fixed length, which cost what `capacity` costs.
     reversible: bool = eqx.field(static=True)
+    pilot: Pilot
     # How many replicates run at once, and so share the device.
     lanes: int = eqx.field(static=True, default=1)
     fallback: Solver | None = None
@@ -62,19 +77,27 @@ class Experiment(eqx.Module):
         whole = partial(self.by_sample, key, sizes, capacity, self._whole, lams)
         if self.factors:
             result = self.by_moments(key, sizes, capacity, self.sums, self._streamed, lams)
-            by_group, status = (
-                unless_too_fine(result, result[1], whole) if self.fallback else result
+            norms, approximation, status = (
+                unless_too_fine(result, result[-1], whole) if self.fallback else result
             )
         else:
-            by_group, status = whole()
-        errors = pooled(by_group)
-        error, approximation = errors[:, 0], lax.stop_gradient(errors[:, 0] - errors[:, -1])
-        status = first_failure(arguments, status, flag(~jnp.isfinite(error), Status.NOT_FINITE))
+            norms, approximation, status = whole()
+        error, unreliable = (
+            norms.value,
+            self.rules[-1].doubts(norms.value, norms.uncertainty, _UNRELIABLE),
+        )
+        status = first_failure(
+            arguments,
+            self.pilot.status,
+            status,
+            flag(~jnp.isfinite(error), Status.NOT_FINITE),
+            flag(unreliable, Status.UNRESOLVED),
+        )
         if isinstance(self.solver, LowRank):
-            status = self.solver.judged(status, jnp.abs(approximation) / nonzero(error))
-        return Outcome(poison(error, status == 0), by_group[:, 0], approximation, status)
+            status = self.solver.judged(status, approximation / nonzero(error))
+        return Outcome(poison(error, status == 0), lax.stop_gradient(norms), approximation, status)
 
-    def _whole(self, data: Data, lam: Array) -> tuple[Array, Array]:
+    def _whole(self, data: Data, lam: Array) -> tuple[Norms, Array, Array]:
         kernel = self.problem.kernel
         solution = (self.fallback or self.solver).solve(kernel, data, lam)
 
@@ -84,18 +107,22 @@ class Experiment(eqx.Module):
                 return rule.errors(solution.series(rule.points))
             return rule.errors(gram_product(kernel, rule.points, data.x, solution.coef[:, 0].T))
 
-        return integrate(self.rules, errors)[None], solution.status
+        return integrate(self.rules, errors), jnp.zeros_like(lam), solution.status
 
     def sums(self, x: Array, y: Array, counted: Array) -> list[Sums]:
         return [f.sums(Block(x, counted[None], (counted * y)[None])) for f in self.factors]
 
-    def _streamed(self, totals: list[Sums], size: Array, lam: Array) -> tuple[Array, Array]:
-        norms, codes = [], []
-        for factors, tables, total in zip(self.factors, self.tables, totals, strict=True):
-            _, w, status = factors.solve(total, size, lam)
-            norms.append(self.errors(tables, w[:, 0]))
-            codes.append(status)
-        return jnp.stack(norms), first_failure(*codes)
+    def _streamed(self, totals: list[Sums], size: Array, lam: Array) -> tuple[Norms, Array, Array]:
+        t, w, status = self.factors[0].solve(totals[0], size, lam)
+        norms = self.errors(self.tables[0], w[:, 0])
+        if self.pilot.misfit is None:
+            return norms, jnp.zeros_like(lam), status
+        _, coarse, coarse_status = self.factors[1].solve(totals[1], size, lam)
+        halving = jnp.abs(norms.value - self.errors(self.tables[1], coarse[:, 0]).value)
+        size = size.astype(lam.dtype)
+        coef = jnp.sqrt(jnp.abs((t * w).sum((1, 2)))) / size
+        unseen = self.pilot.misfit.in_error(size, lam, coef, self.pilot.noise, norms.value)
+        return norms, lax.stop_gradient(halving + unseen), first_failure(status, coarse_status)
 
     def errors(self, tables: list[Array], weights: Float[Array, "k rank"]) -> Norms:
         """The errors of combinations of functions that are tabulated at the rules' points."""
@@ -148,28 +175,43 @@ def _over_sizes(step: Callable, start: Any, rows: tuple) -> Any:
     return jax.tree.map(lambda leaf: leaf[None], output)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def limit_rules(problem: Problem, dtype: np.dtype, count: int) -> tuple[Rule, ...]:
-    return quadrature(problem.marginal.settled(), problem.target, count, dtype)
+def rules_for(problem: Problem, solver: Solver, dtype: np.dtype) -> Rules:
+    return limit_rules(problem, dtype, isinstance(solver, LowRank) and bool(solver.expansions))
 
 
-def set_up(problem: Problem, solver: Solver, dtype: np.dtype, reversible: bool) -> Experiment:
-    if not isinstance(solver, LowRank):
-        return Experiment(
-            problem, solver, limit_rules(problem, dtype, problem.nodes), (), [], reversible
-        )
-    # An expansion has no cusp at each centre, so it needs fewer nodes.
-    thin = (
-        solver.expansions and problem.dim == 1 and isinstance(problem.marginal.settled(), CubeImage)
-    )
-    rules = limit_rules(problem, dtype, problem.nodes // 4 if thin else problem.nodes)
-    factors = solver.factors(problem.kernel, problem.dim, dtype)
-    return Experiment(problem, solver, rules, factors, _tables(factors, rules), reversible)
+def set_up(problem: Problem, solver: Solver, rules: Rules, reversible: bool) -> Experiment:
+    dtype, factors = rules[0].points.dtype, ()
+    if isinstance(solver, LowRank):
+        factors = solver.factors(problem.kernel, problem.dim, dtype)  # type: ignore[assignment]
+    tables: list = _tables(factors, rules) if factors else []
+    pilot = Pilot(np.int8(Status.OK))  # type: ignore[arg-type]
+    if dtype.itemsize < 8 or len(factors) > 1:
+        pilot = _pilot(problem, factors, dtype)
+    return Experiment(problem, solver, rules, factors, tables, reversible, pilot)
 
 
 @jax.jit
-def _tables(factors: tuple[Factors, ...], rules: tuple[Rule, ...]) -> list[list[Array]]:
+def _tables(factors: tuple[Factors, ...], rules: Rules) -> list[list[Array]]:
     return [[poison(f.phi(r.points), f.phi.covers(r.points)) for r in rules] for f in factors]
+
+
+@partial(jax.jit, static_argnums=2)
+def _pilot(problem: Problem, factors: tuple[Factors, ...], dtype: np.dtype) -> Pilot:
+    problem, factors = lax.stop_gradient((problem, factors))
+    # Early rows, where a drift is strong, and late ones.
+    rows = np.arange(2048) + np.geomspace(1, 2**20, 2048).astype(int) - 1
+    x, y = draw(jax.random.key(0, impl="threefry2x32"), problem, rows, dtype)
+    clean = jax.vmap(problem.target)(x)
+    pilot = Pilot(flag(False, Status.OK))
+    if dtype.itemsize < 8:
+        # A few points may cross a jump. Most of them must not feel the change.
+        change = jnp.abs(jax.vmap(problem.target)(nudged(x, jnp.asarray(rows))) - clean)
+        is_felt = (change > TOLERANCE * jnp.abs(clean).max()).mean() > 0.1
+        pilot = Pilot(flag(is_felt | too_coarse(problem.kernel, x, x), Status.COARSE_POINTS))
+    if len(factors) > 1:
+        misfit = Misfit.of(problem.kernel, factors[0], x, len(x))
+        pilot = pilot._replace(misfit=misfit, noise=norm(y - clean) / len(y) ** 0.5)
+    return pilot
 
 
 def over_replicates(

@@ -1,1 +1,1 @@
-"""Marginals, noise, problems, samples and quadrature."""
+"""Marginals, noise, problems and samples."""

@@ -160,7 +160,7 @@ class Transformed(CubeImage):
 
 
 class Sampler(Law):
-    """The law of `sampler(key)`, a point. Errors are integrated by Monte Carlo, to about 1%."""
+    """The law of `sampler(key)`, a point. Errors are integrated by Monte Carlo."""
 
     sampler: Function
 

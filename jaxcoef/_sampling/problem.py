@@ -34,7 +34,7 @@ class Problem(eqx.Module):
         noise: one of `jaxcoef.noise`; none by default.
         nodes: roughly how many quadrature nodes measure an error, from 1024 up. By default
             32768 in one dimension, where a smooth fit takes a shorter rule, 16384 in two
-            and 8192 in more.
+            and 8192 in more. A larger number is always used in full.
     """
 
     kernel: Kernel
@@ -61,12 +61,17 @@ class Problem(eqx.Module):
                 f"Sampler(function), got {noise!r}"
             )
         self.noise = noise
-        default_nodes = {1: 32768, 2: 16384}.get(self.dim, 8192)
-        self.nodes = default_nodes if nodes is None else checks.count("nodes", nodes, 1024)
+        self.nodes = (
+            default_nodes(self.dim) if nodes is None else checks.count("nodes", nodes, 1024)
+        )
 
     @property
     def dim(self) -> int:
         return self.marginal.dim
+
+
+def default_nodes(dim: int) -> int:
+    return {1: 32768, 2: 16384}.get(dim, 8192)
 
 
 def require_problem(problem: Any) -> Problem:

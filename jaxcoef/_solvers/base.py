@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._core.status import Status, flag
+from .._core.status import Status, first_failure, flag
 from .._kernels.algebra import Kernel
+from .._kernels.rounding import too_coarse
 from .series import Series, Shortcut
 
 
@@ -36,11 +37,11 @@ class Data(eqx.Module):
     def counted(self) -> Float[Array, " T"]:
         return (jnp.arange(len(self.x)) < self.size).astype(self.x.dtype)
 
-    @property
-    def status(self) -> Int[Array, ""]:
+    def status(self, kernel: Kernel) -> Int[Array, ""]:
         # A bounded kernel can hide an infinite point, and moments a negative weight.
         valid = jnp.isfinite(self.x).all() & (self.weights is None or (self.weights >= 0).all())
-        return flag(~valid, Status.NOT_FINITE)
+        coarse = too_coarse(kernel, self.x, self.x)
+        return first_failure(flag(~valid, Status.NOT_FINITE), flag(coarse, Status.COARSE_POINTS))
 
 
 class Solution(NamedTuple):

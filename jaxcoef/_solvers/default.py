@@ -15,17 +15,14 @@ from .._core.transforms import any_in_batch
 from .._kernels.algebra import Kernel
 from .base import Job, Solver
 from .dense import Dense
+from .expansion import MAX_DIM
 from .features import OnFeatures
 from .krylov import Krylov
 from .low_rank import LowRank
 
 # Up to this size the default is a solver that serves every lam.
 _ALWAYS_QUADRATIC = 8192
-_KRYLOV = Krylov()
-_LINEAR_TIME = (
-    "solvers.LowRank() takes linear time for a smooth kernel in up to three dimensions, and "
-    "LowRank(tol=1e-3) for a rough one in one dimension"
-)
+_KRYLOV, _TILED = Krylov(), Krylov(store=False)
 
 
 def require_solver(solver: Any) -> None:
@@ -66,16 +63,23 @@ def admit(solver: Solver, job: Job, why_not_low_rank: str = "", beside: float = 
     if job.size <= 1024 and job.replicates == job.outputs == 1:
         return
     what = f"{type(solver).__name__} at size {job.size}"
-    remedy = why_not_low_rank or _LINEAR_TIME
+    remedy = why_not_low_rank or _linear_time(job.dim)
     hours = job.replicates * solver.seconds(job) / 3600
     if hours > solver.hours_allowed:
         raise ValueError(
             f"{what} would take about {hours:.3g} hours; {remedy}. "
             "To run it anyway, pass solver=solvers.Krylov(max_hours=math.inf)"
         )
-    require_memory(
-        solver.memory(job) + beside, what, f"Krylov(store=False) holds no matrix; {remedy}"
-    )
+    if _TILED.memory(job) + beside < memory():
+        remedy = f"Krylov(store=False) holds no matrix; {remedy}"
+    require_memory(solver.memory(job) + beside, what, remedy)
+
+
+def _linear_time(dim: int) -> str:
+    if dim > MAX_DIM:
+        return f"in {dim} dimensions, only a kernel of finite rank takes linear time"
+    rough = ", and LowRank(tol=1e-3) for a rough one" * (dim == 1)
+    return f"solvers.LowRank() takes linear time for a smooth kernel{rough}"
 
 
 def smallest(lam: Any) -> float:

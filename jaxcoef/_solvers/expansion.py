@@ -65,9 +65,14 @@ class Expansion(eqx.Module):
         phi = ChebyshevSeries(self.basis.project(integrals), self.basis)
         error, largest = _check(*lax.stop_gradient((kernel, phi, psi)))
         bits = nodes.dtype.itemsize
-        limit = 0 * error if self.rough else (error / _ACCURACY[bits]) ** 2
+        limit = 0 * error if self.rough else disturbed_below(error)
         smallest_lam = jnp.maximum(limit, FLOOR[bits] * largest**2)
         return ChebyshevFactors(phi, psi, smallest_lam, error + _ROUNDING[bits] * largest)
+
+
+def disturbed_below(error: Array) -> Array:
+    """The `lam` under which an expansion's error would show in the predictions."""
+    return (error / _ACCURACY[error.dtype.itemsize]) ** 2
 
 
 def _check(kernel: Kernel, phi: ChebyshevSeries, psi: ChebyshevSeries) -> tuple[Array, Array]:
@@ -79,7 +84,12 @@ def _check(kernel: Kernel, phi: ChebyshevSeries, psi: ChebyshevSeries) -> tuple[
     dim = len(phi.basis.orders)
     corners = np.indices((2,) * dim).reshape(dim, -1).T
     count = _PROBES * (2 if dim == 1 else 1)
-    probes = phi.basis.place(np.concatenate([corners, spread(count - len(corners), dim)]))
+    # On a lattice, few differences `x - u` occur, and a ridge beside the diagonal could hide.
+    jitter = np.random.default_rng(0).uniform(-0.3, 0.3, (count - len(corners), dim)) / count ** (
+        1 / dim
+    )
+    inner = np.clip(spread(count - len(corners), dim) + jitter, 0, 1)
+    probes = phi.basis.place(np.concatenate([corners, inner]))
     right, centres = psi(probes), by_coordinate(probes)
 
     def worst(rows: tuple[Array, Array]) -> tuple[Array, Array]:

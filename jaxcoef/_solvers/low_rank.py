@@ -22,6 +22,7 @@ from .base import Data, Job, Solution, Solver
 from .derivative import Lams
 from .expansion import Expansion, NotExpandableError, expand_rough, expand_smooth, factorize
 from .factors import Block, ChebyshevFactors, Factors, accumulate, exact_factors
+from .misfit import Misfit
 from .series import Series, Shortcut
 from .shortcut import Expanded, OwnFeatures
 
@@ -39,7 +40,7 @@ class LowRank(Solver):
 
     Args:
         tol: admits a rough kernel in one dimension, at this relative error. The error is estimated
-            by solving again with half the terms.
+            by solving again with half the terms, and from what the terms leave out of the kernel.
         box: `(low, high)`, each a number or one per dimension. By default, the range of `x` or
             the support of the problem's marginals.
         terms: with `tol`, the terms to start from. Eager calls and drivers double them as needed.
@@ -83,9 +84,14 @@ class LowRank(Solver):
         if box is None or checks.is_traced(kernel):
             if exact:
                 return self.with_expansions(())
+            if box is None:
+                raise NotExpandableError(
+                    "LowRank needs a box that holds every point, and none is known for these: "
+                    "pass solver=solvers.LowRank(box=(low, high))"
+                )
             raise NotExpandableError(
-                "LowRank needs a concrete kernel and box to build its expansion: give it box=, or "
-                "pass the result of LowRank().prepare(kernel, x, lam) or of solvers.choose"
+                "LowRank needs a concrete kernel to build its expansion: pass the result of "
+                "LowRank().prepare(kernel, x, lam)"
             )
         # Streaming through pieces costs less than rank**2 a draw, so it pays on long samples.
         if exact and (exact_coef or job.dim > 1):
@@ -101,9 +107,9 @@ class LowRank(Solver):
                 if exact:
                     return self.with_expansions(())
                 if self.tol is None or job.dim > 1:
+                    way = "; solvers.LowRank(tol=1e-3) approximates it" * (job.dim == 1)
                     raise NotExpandableError(
-                        f"LowRank cannot serve this kernel: {error}. Use solvers.Krylov(), or "
-                        "LowRank(tol=1e-3) for a rough kernel in one dimension"
+                        f"LowRank cannot serve this kernel exactly: {error}{way}"
                     ) from None
             ranks = self.terms, self.terms // 2
             return self.with_expansions(
@@ -146,11 +152,7 @@ class LowRank(Solver):
         coef, series, status = _fit(fine, data, lam)
         approximation = jnp.zeros_like(lam)
         if coarse:
-            fitted, rival = (
-                lax.stop_gradient(s(data.x) * data.counted[:, None]).T.reshape(len(lam), -1)
-                for s in (series, _fit(coarse[0], data, lam)[1])
-            )
-            approximation = norm(fitted - rival) / nonzero(norm(fitted))
+            approximation = _approximation(kernel, data, lam, fine, coarse[0], coef, series)
         shortcut: Shortcut = OwnFeatures()
         if self.expansions and isinstance(fine, ChebyshevFactors):
             shortcut = Expanded(self.expansions[0], fine.error)
@@ -204,3 +206,23 @@ def _fit(factors: Factors, data: Data, lam: Lams) -> tuple[Array, Series, Array]
     t, w, status = factors.solve(sums, data.size, lam)
     coef = factors.psi.combine(t / data.size.astype(t.dtype))(data.x) * data.counted[:, None]
     return coef.T.reshape(*t.shape[:2], -1), factors.phi.combine(w), status
+
+
+def _approximation(
+    kernel: Kernel, data: Data, lam: Lams, fine: Factors, coarse: Factors, coef: Array, fit: Series
+) -> Array:
+    """The estimated relative error of the fitted values: by a coarser expansion, and by what both
+    leave out of the kernel."""
+    kernel, data, lam, coarse, coef, fit = lax.stop_gradient((kernel, data, lam, coarse, coef, fit))
+    weights, size = (
+        data.counted if data.weights is None else data.weights,
+        data.size.astype(lam.dtype),
+    )
+    fitted, rival = (s(data.x).T.reshape(coef.shape) for s in (fit, _fit(coarse, data, lam)[1]))
+
+    def length(values: Array, factors: Array = data.counted) -> Array:
+        return norm((values * factors[None, None]).reshape(len(lam), -1))
+
+    misfit = Misfit.of(kernel, fine, data.x, data.size)
+    unseen = misfit.in_fitted(size, lam, length(coef), length(data.y.T[None] - fitted, weights))
+    return (length(fitted - rival) + unseen) / nonzero(length(fitted))

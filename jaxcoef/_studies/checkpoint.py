@@ -19,7 +19,7 @@ import numpy as np
 
 from .._core.files import remove_drafts
 from . import hosts, storage
-from .identity import Identity, differences
+from .identity import Identity, as_of_release_0_2, differences, identity, is_of_release_0_2
 
 if TYPE_CHECKING:
     import filelock
@@ -91,7 +91,7 @@ def _read(path: Path, identities: Identities) -> storage.Records:
         changes = [
             change if name is None else f"in {name!r}, {change}"
             for name, record in records.items()
-            for change in differences(record.info["identity"], identities[name])
+            for change in _changes(record, identities[name])
         ]
     if changes:
         raise ValueError(
@@ -99,6 +99,28 @@ def _read(path: Path, identities: Identities) -> storage.Records:
             "It is left as it is; give this study a path of its own"
         )
     return records
+
+
+def _changes(record: storage.Record, wanted: Identity) -> list[str]:
+    # The file may hold only some of the columns that its study was run with.
+    stored = record.info["identity"] | identity(
+        sizes=record.sizes, lams=record.lams, names=record.names
+    )
+    if is_of_release_0_2(stored):
+        # That release recorded less, so `sweep` runs some of its replicates again instead.
+        wanted = as_of_release_0_2(wanted)
+        # Its earliest files give a drift no dimension of its own.
+        stored = {name: text for name, text in wanted.items() if name.endswith(".dim")} | stored
+    return differences(stored, wanted)
+
+
+def stored_lams(path: str | os.PathLike | None) -> np.ndarray:
+    """The grid of the study at this path, or an empty one."""
+    lams = np.zeros(0)
+    with hosts.together():
+        if path is not None and jax.process_index() == 0 and Path(path).expanduser().exists():
+            lams = next(iter(storage.read(path).values())).lams[0]
+    return hosts.gather(lams)[0]
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,7 +35,7 @@ def table(study: Any) -> str:
     statistic = "mean ± standard error" if study.finite_variance else "median (infinite variance)"
     lines = [f"L2 error, {statistic} of {study.replicates} replicates", body]
     if any(cell.endswith("*") for column in columns for cell in column[1:]):
-        lines.append("* at an end of its grid")
+        lines.append("* at an end of its grid, and so no optimum")
     if study.status.any():
         lines.append(
             f"{np.count_nonzero(study.status)} cells hold a failed fit; see .ok and .status"
@@ -42,18 +43,12 @@ def table(study: Any) -> str:
     return "\n".join(lines)
 
 
-def best_at_edge(study: Any) -> np.ndarray:
-    """At each size, whether the best of several `lam` is an end of their grid."""
-    ends = study.lams.min(1), study.lams.max(1)
-    return (study.best_lam == ends).any(0) & (study.lams.shape[1] > 1)
-
-
 def _best_columns(study: Any, title: str) -> list[list[str]]:
     best = np.arange(len(study.sizes)), study.best_column
     several = study.lams.shape[1] > 1
     lams = [
         f"{lam:.2e}" + ("*" if edge else " ") * several
-        for lam, edge in zip(study.best_lam, best_at_edge(study), strict=True)
+        for lam, edge in zip(np.asarray(study.best_lam), study.at_edge, strict=True)
     ]
     errors = [
         f"{value:.4g}" + ("" if np.isnan(stderr) else f" ± {stderr:.1e}")
@@ -86,8 +81,10 @@ def to_csv(studies: Mapping[str, Any], path: str | os.PathLike) -> None:
 
 
 def _as_text(name: str) -> str:
-    """A spreadsheet would run a name that starts like a formula."""
-    return "'" + name if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
+    """A spreadsheet would run a name that starts like a formula, unless it is just a number. A name
+    that starts with the escape gets one too, so that no two names become one."""
+    is_number = re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", name)
+    return "'" + name if name.startswith(tuple("=+-@\t\r'")) and not is_number else name
 
 
 def to_xarray(study: Any) -> Any:

@@ -15,6 +15,10 @@ from .._core.program import Program, as_numpy
 Identity = dict[str, str]
 
 
+# What marks a study whose errors come from today's quadrature, and whose identity names all else.
+EDITION = {"edition": "2"}
+
+
 def identity(**parts: Any) -> Identity:
     """A short text for every parameter of staged objects, keyed by its path."""
     return dict(entry for name, part in parts.items() for entry in _entries(name, part))
@@ -51,3 +55,11 @@ def differences(stored: Identity, wanted: Identity) -> list[str]:
         for name in {**wanted, **stored}
         if stored.get(name) != wanted.get(name)
     ]
+
+
+def is_of_release_0_2(entries: Identity) -> bool:
+    return not EDITION.items() <= entries.items()
+
+
+def as_of_release_0_2(entries: Identity) -> Identity:
+    return {name: text for name, text in entries.items() if name not in (*EDITION, "random")}

@@ -1,22 +1,26 @@
 """Which solver serves which size. Only here is a kernel probed unasked."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core import checks
+from .._core import checks, hardware
 from .._core.function import Function
+from .._core.numerics import poison
+from .._core.status import Status
 from .._montecarlo import cost
-from .._montecarlo.experiment import Experiment, set_up
+from .._montecarlo.experiment import Experiment, rules_for, set_up
 from .._sampling.laws import support
 from .._sampling.problem import Problem, require_problem, sample_size, staged
 from .._solvers.base import Job, Solver
-from .._solvers.default import require_solver
+from .._solvers.default import fallback, require_solver
 from .._solvers.dense import Dense
 from .._solvers.expansion import NotExpandableError, expand_like
+from .._solvers.features import OnFeatures
 from .._solvers.krylov import Krylov
 from .._solvers.low_rank import LowRank
 
@@ -26,6 +30,8 @@ _SMALL_ON_A_LINE, _SMALL = 256, 2048
 # The trial against a dense solve, and the agreement it needs, by bytes per number.
 _TRIAL_SIZE = 256
 _AGREEMENT = {8: 1e-6, 4: 1e-3}
+# An exact replicate this quick is better than building and compiling a finer expansion.
+_QUICK_SECONDS = 0.1
 
 
 class Method(NamedTuple):
@@ -40,7 +46,8 @@ class Method(NamedTuple):
 
     def experiment(self) -> Experiment:
         with self.precision():
-            return set_up(self.problem, self.solver, self.dtype, reversible=False)
+            rules = jax.device_put(rules_for(self.problem, self.solver, self.dtype))
+            return set_up(self.problem, self.solver, rules, reversible=False)
 
     def job(self, size: int, lams: np.ndarray, replicates: int = 1) -> Job:
         return Job(
@@ -93,6 +100,8 @@ def plan(
     plans = []
     for problem, candidate in zip(problems, candidates, strict=True):
         quadratic = Method(_on_host(problem, dtype), exact, dtype)
+        if solver is None and isinstance(candidate, str) and candidate:
+            candidate = _on_features(quadratic, sizes, lams) or candidate
         methods = []
         for size, row in zip(sizes, lams, strict=True):
             if isinstance(candidate, Method) and (
@@ -139,6 +148,20 @@ def _low_rank(
     return reason
 
 
+def _on_features(method: Method, sizes: np.ndarray, lams: np.ndarray) -> Method | None:
+    """For a smooth kernel on a line, at a `lam` too small for moments."""
+    problem, job = method.problem, method.job(sizes.max(), lams)
+    if problem.dim > 1 or method.dtype != FLOAT64:
+        return None
+    with method.precision(), contextlib.suppress(NotExpandableError):
+        box, any_lam = support(problem.marginal), job._replace(smallest_lam=np.nan)
+        for expansion in LowRank().prepared(problem.kernel, box, any_lam, False).expansions or ():
+            solver = OnFeatures(expansion.psi.shape[1], expansion)
+            if expansion.kind == "tight" and solver.memory(job) <= hardware.memory() / 2:
+                return method._replace(solver=solver)
+    return None
+
+
 def _on_host(problem: Problem, dtype: np.dtype) -> Problem:
     """Staged and tied to no device or mesh, whether its arrays are leaves or in closures."""
     return jax.device_get(staged(jax.device_get(problem), dtype))
@@ -153,7 +176,7 @@ def _has_sampler(problem: Problem) -> bool:
 def _try_against_dense(method: Method, lams: np.ndarray) -> None:
     """The first rows of a drifting sample are the most crowded, and so the hardest to expand."""
     key, lam = jax.random.key(0), np.array([[lams.min(), lams.max()]], method.dtype)
-    fast, exact = _trial(method.experiment(), key, lam)
+    fast, exact = jax.device_get(_trial(method.experiment(), key, lam))
     if not (np.abs(fast - exact) <= _AGREEMENT[method.dtype.itemsize] * exact).all():
         raise NotExpandableError(
             f"LowRank cannot serve this problem: at lam = {lams.min():.2g} in {method.dtype}, "
@@ -163,10 +186,13 @@ def _try_against_dense(method: Method, lams: np.ndarray) -> None:
 
 @jax.jit
 def _trial(experiment: Experiment, key: jax.Array, lam: jax.Array) -> tuple[jax.Array, jax.Array]:
-    dense = Experiment(experiment.problem, Dense(), experiment.rules, (), [], False)
+    dense = set_up(experiment.problem, Dense(), experiment.rules, reversible=False)
     sizes = jnp.array([_TRIAL_SIZE])
-    fast, exact = (e.run(key, sizes, lam, _TRIAL_SIZE).error for e in (experiment, dense))
-    return fast, exact
+    fast, exact = (e.run(key, sizes, lam, _TRIAL_SIZE) for e in (experiment, dense))
+    # A doubt about the integral falls on every solver alike.
+    return poison(
+        fast.norms.value, jnp.isin(fast.status, jnp.array([0, Status.UNRESOLVED]))
+    ), exact.norms.value
 
 
 def _in_one_shape(candidates: list[Method | str]) -> list[Method | str]:
@@ -196,12 +222,19 @@ def finer(method: Method) -> Method | None:
     return None if solver is None else method._replace(solver=solver)
 
 
-def stronger(method: Method, refined: Method | None, size: int, lams: np.ndarray) -> Method | None:
+def stronger(
+    method: Method, refine: Callable[[], Method | None], size: int, lams: np.ndarray
+) -> Method | None:
     """The cheapest method to try after a failure, if any can be afforded."""
     if isinstance(method.solver, Dense):
         return None
-    exact = method._replace(solver=Krylov() if isinstance(method.solver, LowRank) else Dense())
-    for option in sorted(filter(None, [exact, refined]), key=lambda m: m.seconds(size, lams)):
+    solvers: list[Solver | None] = [Krylov() if isinstance(method.solver, OnFeatures) else Dense()]
+    if isinstance(method.solver, LowRank):
+        solvers = [Krylov(), fallback(None, method.problem.kernel, method.job(size, lams))]
+    options = [method._replace(solver=solver) for solver in solvers if solver]
+    if options[0].seconds(size, lams) > _QUICK_SECONDS and (refined := refine()):
+        options.append(refined)
+    for option in sorted(options, key=lambda option: option.seconds(size, lams)):
         with contextlib.suppress(ValueError):
             option.admit(size, lams)
             return option

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 _SIZE, _LAM = "sample size $T$", r"$\lambda$"
+_EDGE = "best λ at an end of the grid"
 _PARTS = "sample", "I", "II", "measure", "regularization"
 _NORM = r"$\Vert f_{z,\lambda} - f_\rho \Vert_\rho$"
 
@@ -59,6 +60,7 @@ def _curves(studies: dict[str, Any], ax: Any, slopes: Mapping | None) -> None:
         order = np.argsort(study.sizes)
         best, sizes = (order, study.best_column[order]), study.sizes[order]
         (line,) = ax.loglog(sizes, study.typical[best], "o-", markersize=3.5, label=name)
+        _mark_edges(ax, study, study.sizes, study.typical[np.arange(len(order)), study.best_column])
         low, high = study.interval()
         ax.fill_between(
             sizes, low[best], high[best], color=line.get_color(), alpha=0.2, linewidth=0
@@ -72,6 +74,15 @@ def _curves(studies: dict[str, Any], ax: Any, slopes: Mapping | None) -> None:
         )
     ax.set(xlabel=_SIZE, ylabel=_label(study))
     legend(ax)
+
+
+def _mark_edges(ax: Any, study: Any, x: np.ndarray, y: np.ndarray) -> None:
+    """Cross out the sizes whose best `lam` is no optimum."""
+    if (edge := study.at_edge).any():
+        is_named = _EDGE in [line.get_label() for line in ax.lines]
+        ax.plot(
+            x[edge], y[edge], "kx", markersize=8, clip_on=False, label=None if is_named else _EDGE
+        )
 
 
 def _widest(study: Any) -> Any:
@@ -96,7 +107,9 @@ def _against_lams(study: Any, ax: Any) -> None:
         typical, low, high = (row[order] for row in rows)
         ax.loglog(lams[order], typical, color=color, linewidth=1.2)
         ax.fill_between(lams[order], low, high, color=color, alpha=0.2, linewidth=0)
-    ax.plot(study.best_lam, np.fmin.reduce(study.typical, 1), "k.", label="best λ")
+    best = np.asarray(study.best_lam), np.fmin.reduce(study.typical, 1)
+    ax.plot(*best, "k.", label="best λ")
+    _mark_edges(ax, study, *best)
     ax.set(xlabel=_LAM, ylabel=_label(study))
     ax.figure.colorbar(shades, ax=ax, label=_SIZE)
     legend(ax)
@@ -114,12 +127,13 @@ def _map(study: Any, ax: Any) -> None:
     )
     ax.loglog(
         study.sizes[rows],
-        study.best_lam[rows],
+        np.asarray(study.best_lam)[rows],
         "o-",
         color="tab:red",
         markersize=3.5,
         label="best λ",
     )
+    _mark_edges(ax, study, study.sizes, np.asarray(study.best_lam))
     ax.set(
         xlabel=_SIZE,
         ylabel=_LAM,

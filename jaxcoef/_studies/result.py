@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -24,7 +25,8 @@ class Sweep(Estimate):
         status: of shape `(sizes, lams)`; the `jaxcoef.Status` of a failed replicate, or 0.
         extras: further quantities by name, each an `Estimate`.
         group_means: the mean error by each group of quadrature nodes.
-        refinement: the mean change in the error from halving the terms of `LowRank(tol=...)`.
+        refinement: the mean of what `LowRank(tol=...)` is estimated to change in the error.
+        unresolved: the mean of what all the groups are estimated to miss alike.
         info: the key, the problem's description, the dtype, the versions and the device.
     """
 
@@ -36,6 +38,7 @@ class Sweep(Estimate):
     extras: dict[str, Estimate]
     group_means: np.ndarray
     refinement: np.ndarray
+    unresolved: np.ndarray
     info: dict[str, Any]
 
     @property
@@ -50,9 +53,9 @@ class Sweep(Estimate):
 
     @property
     def quadrature_error(self) -> np.ndarray:
-        """The standard error that the quadrature adds to `mean`; 0 for one-dimensional rules."""
+        """The standard error that the quadrature adds to `mean`."""
         groups = self.group_means.shape[-1]
-        return self.group_means.std(-1) / np.sqrt(max(groups - 1, 1))
+        return np.hypot(self.group_means.std(-1) / np.sqrt(max(groups - 1, 1)), self.unresolved)
 
     @cached_property
     def stderr(self) -> np.ndarray:
@@ -71,10 +74,20 @@ class Sweep(Estimate):
         return np.nan_to_num(self.typical, nan=np.inf).argmin(1)
 
     @property
+    def at_edge(self) -> np.ndarray:
+        """At each size, whether the best of several `lam` is the least or the greatest that was
+        served. A better one may lie beyond it, so it is no optimum."""
+        served = np.where(np.isnan(self.typical), np.nan, self.lams)
+        best = served[np.arange(len(self.sizes)), self.best_column]
+        ends = np.fmin.reduce(served, 1), np.fmax.reduce(served, 1)
+        return (best == ends).any(0) & (np.ptp(self.lams, axis=1) > 0)
+
+    @property
     def best_lam(self) -> np.ndarray:
-        """At each size, the `lam` with the least `typical` error."""
+        """At each size, the `lam` with the least `typical` error. Sizes `at_edge` are masked."""
         lams = self.lams[np.arange(len(self.sizes)), self.best_column]
-        return np.where(np.isnan(self.mean).all(1), np.nan, lams)
+        lams = np.where(np.isnan(self.mean).all(1), np.nan, lams)
+        return np.ma.masked_array(lams, self.at_edge) if self.at_edge.any() else lams
 
     def schedule(self, name: str) -> "Sweep":
         """The columns of one named schedule."""
@@ -91,7 +104,7 @@ class Sweep(Estimate):
             },
             **{
                 f: getattr(self, f)[:, kept]
-                for f in ("lams", "status", "group_means", "refinement")
+                for f in ("lams", "status", "group_means", "refinement", "unresolved")
             },
         )
 
@@ -104,6 +117,9 @@ class Sweep(Estimate):
     ) -> Rate:
         """The exponent `e` of a fit `error ~ T**-e`, with a bootstrap interval.
 
+        Where the best `lam` is picked, sizes that are `at_edge` are left out, with a warning. It
+        is an error if fewer than three then remain.
+
         Args:
             schedule: a name from `lams`, or a `lam` or a function of `T` whose values were swept.
                 By default, and within a name that has several columns, the best `lam` at each size.
@@ -111,11 +127,21 @@ class Sweep(Estimate):
             level: the confidence level.
         """
         if isinstance(schedule, str):
-            return self.schedule(schedule).rate(window=window, level=level)
+            self, schedule = self.schedule(schedule), None
         low, high = window
         rows = np.flatnonzero((self.sizes >= (low or 0)) & (self.sizes <= (high or np.inf)))
         if len(rows) < 2:
             raise ValueError(f"window must hold two sizes or more, got {self.sizes[rows].tolist()}")
+        if schedule is None and (edge := self.at_edge[rows]).any():
+            reason = (
+                f"the best lam is at an end of the grid at sizes {self.sizes[rows[edge]].tolist()}"
+            )
+            if (~edge).sum() < 3:
+                raise ValueError(
+                    f"{reason}, and a rate needs three others; widen lams, or pass lams=None"
+                )
+            warnings.warn(f"{reason}, which the rate leaves out", RuntimeWarning, stacklevel=2)
+            rows = rows[~edge]
         errors = self.values if len(rows) == len(self.sizes) else self.values[:, rows]
         if schedule is not None:
             columns = np.array([self._column(row, schedule) for row in rows.tolist()])
@@ -227,7 +253,7 @@ class Comparison(Mapping[str, Sweep]):
 
 
 def from_records(records: dict[str | None, storage.Record]) -> Sweep | Comparison:
-    arms = {name: _sweep(record) for name, record in records.items()}
+    arms = {name: sweep_of(record) for name, record in records.items()}
     return (
         arms[None] if None in arms else Comparison({str(name): arm for name, arm in arms.items()})
     )
@@ -239,7 +265,7 @@ def _record(study: Sweep) -> storage.Record:
     return storage.Record(**shared, extras=extras)
 
 
-def _sweep(record: storage.Record) -> Sweep:
+def sweep_of(record: storage.Record) -> Sweep:
     fields = record._asdict()
     fields["extras"] = {
         name: Estimate(values, record.finite_variance) for name, values in record.extras.items()

@@ -15,6 +15,7 @@ from .._core.status import Status
 from .._montecarlo import cost
 from .._montecarlo.experiment import Experiment, over_replicates
 from .._montecarlo.measure import Measure
+from .._solvers.features import OnFeatures
 from .._solvers.low_rank import LowRank
 from . import devices
 from .grid import Grid
@@ -35,7 +36,7 @@ class Batch(NamedTuple):
     """Arrays whose first axes are replicates and sizes."""
 
     error: Any
-    by_group: Any
+    norms: Any
     approximation: Any
     status: Any
     extras: dict[str, Any]
@@ -67,6 +68,10 @@ class _Program:
                 outcome = run(lams)
             for measure in measures:
                 values = measure(experiment, key, sizes, lams, self.capacity)
+                if repeated := extras.keys() & values.keys():
+                    raise ValueError(
+                        f"two of the extras record {min(repeated)!r}; sweep once for each"
+                    )
                 extras |= {name: poison(v, outcome.status == 0) for name, v in values.items()}
             solver = jnp.full(len(sizes), self.solver, jnp.int8)
             return Batch(**outcome._asdict(), extras=extras, solver=solver)
@@ -137,7 +142,7 @@ class Runner:
 
     def start(self) -> int:
         """Compile, and return the fewest replicates that keep this host busy."""
-        self._stages = self.stages()
+        self._stages = self._stages or self.stages()
         # Running no replicate compiles a stage, and XLA compiles outside Python's lock.
         none = np.zeros(0, np.uint32)
         list(in_threads(lambda stage: stage.run(none), self._stages, devices.workers(1)))
@@ -172,18 +177,25 @@ class Runner:
     def _next(self, stage: _Stage, index: int, too_coarse: bool) -> _Stage | None:
         tried, known = stage.method, (id(stage.method.solver), index, too_coarse)
         if known not in self._retries:
-            if too_coarse and id(tried.solver) not in self._refinements:
-                self._refinements[id(tried.solver)] = finer(tried)
-            refined = self._refinements[id(tried.solver)] if too_coarse else None
-            method = stronger(tried, refined, self._grid.sizes[index], self._grid.lams[index])
+            method = stronger(
+                tried,
+                lambda: self._finer(tried) if too_coarse else None,
+                self._grid.sizes[index],
+                self._grid.lams[index],
+            )
             self._retries[known] = method and self._stage(method, [index])
         return self._retries[known]
+
+    def _finer(self, method: Method) -> Method | None:
+        if id(method.solver) not in self._refinements:
+            self._refinements[id(method.solver)] = finer(method)
+        return self._refinements[id(method.solver)]
 
     def _stage(self, method: Method, indices: list[int]) -> _Stage:
         sizes, lams = self._grid.sizes[indices], self._grid.lams[indices]
         streams = isinstance(method.solver, LowRank)
         capacity = int((self._grid.sizes if streams else sizes).max())
-        name = type(method.solver).__name__
+        name = "Krylov" if isinstance(method.solver, OnFeatures) else type(method.solver).__name__
         name += " (float64)" * (streams and method.dtype != self._dtype)
         if id(method.solver) not in self._experiments:
             self._experiments[id(method.solver)] = method.experiment()

@@ -2,15 +2,17 @@
 
 import json
 import os
+from collections import ChainMap
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from .._core.files import archive, atomically
+from .identity import as_of_release_0_2
 
 FORMAT_VERSION = 1
-_ARRAYS = ("errors", "sizes", "lams", "status", "group_means", "refinement")
+_ARRAYS = ("errors", "sizes", "lams", "status", "group_means", "refinement", "unresolved")
 
 
 class Record(NamedTuple):
@@ -22,6 +24,7 @@ class Record(NamedTuple):
     status: np.ndarray
     group_means: np.ndarray
     refinement: np.ndarray
+    unresolved: np.ndarray
     extras: dict[str, np.ndarray]
     names: tuple[str, ...]
     solvers: tuple[str, ...]
@@ -44,11 +47,14 @@ Records = dict[str | None, Record]
 def _merged_summary(first: Record, second: Record) -> Record:
     """`first`, with what is summed over replicates brought up to date with `second`."""
     share = len(second.errors) / (len(first.errors) + len(second.errors))
+    means = {
+        field: getattr(first, field) + share * (getattr(second, field) - getattr(first, field))
+        for field in ("group_means", "refinement", "unresolved")
+    }
     return first._replace(
         info=second.info,
         status=np.maximum(first.status, second.status),
-        group_means=first.group_means + share * (second.group_means - first.group_means),
-        refinement=first.refinement + share * (second.refinement - first.refinement),
+        **means,
         solvers=tuple(
             ", ".join(sorted({*a.split(", "), *b.split(", ")}))
             for a, b in zip(first.solvers, second.solvers, strict=True)
@@ -115,6 +121,8 @@ def parse(file: IO, name: str) -> Records:
 
 def _record(held: Any, number: int, header: dict[str, Any]) -> Record:
     prefix = "" if header["name"] is None else f"{number}/"
+    # Release 0.2 wrote no such entry.
+    held = ChainMap(held, {prefix + "unresolved": np.zeros_like(held[prefix + "refinement"])})
     return Record(
         **{field: held[prefix + field] for field in _ARRAYS},
         extras={name: held[f"{prefix}extras/{name}"] for name in header["extras"]},
@@ -153,4 +161,5 @@ def read_with_parts(path: str | os.PathLike) -> Records:
 
 
 def _identities(records: Records) -> dict[str | None, Any]:
-    return {name: (record.info["identity"], record.names) for name, record in records.items()}
+    # A study of release 0.2 may have been resumed by a later one.
+    return {n: (as_of_release_0_2(r.info["identity"]), r.names) for n, r in records.items()}

@@ -18,24 +18,30 @@ from .._core.placement import without_mesh
 from .._core.status import Status
 from .._montecarlo.measure import Measure
 from .._sampling.problem import Problem, require_problem, staged
+from .._sampling.tails import has_finite_variance
 from .._solvers.base import Solver
 from . import devices, hosts
-from .checkpoint import opened
+from .checkpoint import opened, stored_lams
 from .collect import Goal, collect
 from .grid import Grid, Lams, make_grid
-from .identity import differences, identity
+from .identity import EDITION, differences, identity
+from .lam_search import REPLICATES, best_grid, limit_scale
 from .plan import FLOAT64, plan
 from .result import from_records
+from .resuming import require_comparable, require_same_errors
 from .runner import SOLVER_NAMES, Batch, Runner
 from .storage import Record, Records
+
+# The longest that a replicate may take, by estimate, in a search of smaller lam.
+_QUICK_SECONDS = 30.0
 
 
 def sweep(
     key: jax.Array,
     problem: Problem | Mapping[Any, Problem],
     sizes: Any,
-    lams: Lams,
-    replicates: int,
+    lams: Lams | None = None,
+    replicates: int = 32,
     *,
     checkpoint: str | os.PathLike | None = None,
     progress: bool | None = None,
@@ -45,6 +51,7 @@ def sweep(
     extras: Sequence[Measure] = (),
     rtol: float | None = None,
     max_seconds: float | None = None,
+    trust_checkpoint: bool = False,
 ) -> Any:
     """Measure the L2 error at every size and `lam`, on every device there is.
 
@@ -55,7 +62,8 @@ def sweep(
         key: a JAX random key.
         problem: a `Problem`, or a dict of them to compare on common random numbers.
         sizes: the sample sizes.
-        lams: a grid, a function of `T` that gives one, or a dict of named ones.
+        lams: a grid, a function of `T` that gives one, or a dict of named ones. By default, a
+            short sweep first finds a grid that holds the best `lam` at every size.
         replicates: how many samples; with `rtol` or `max_seconds`, the most.
         checkpoint: a file that keeps the progress. The same call resumes from it, and a call with
             more replicates extends it.
@@ -66,7 +74,9 @@ def sweep(
         slopes: also record the derivative in `lam`, as `extras["slope"]`.
         extras: further measures on the same samples, from `jaxcoef.theory`.
         rtol: stop once every standard error is at most this fraction of its mean.
-        max_seconds: stop after about this long.
+        max_seconds: stop after about this long, or after the first replicates.
+        trust_checkpoint: resume even if the problem runs code that cannot be compared with the
+            checkpoint's, such as a host callback. You then vouch that it has not changed.
 
     Returns:
         A `Sweep`, or for a dict of problems a `Comparison`.
@@ -87,8 +97,11 @@ def sweep(
 
     # A sweep spreads its replicates itself, whatever mesh or device its arguments were made for.
     with checks.precision(dtype), without_mesh(), hosts.one_plan():
+        key = _uncommitted(checks.random_key(key))
+        if lams is None and not len(lams := stored_lams(checkpoint)):
+            lams = _searched_lams(key, problems, sizes, solver, dtype)
         with hosts.together():
-            key, grid = _uncommitted(checks.random_key(key)), make_grid(sizes, lams)
+            grid = make_grid(sizes, lams)
             _require_room(replicates, len(problems) * grid.lams.size * (1 + slopes + len(extras)))
             settings = {"solver": solver, "dtype": dtype, "slopes": slopes, "extras": list(extras)}
             infos = {name: _info(key, p, grid, settings) for name, p in problems.items()}
@@ -98,22 +111,22 @@ def sweep(
         _require_one_study(key, problems, grid, replicates=replicates, rtol=rtol, dtype=dtype)
         runners = [Runner(key, p, grid, dtype, replicates, slopes, tuple(extras)) for p in plans]
 
+        finite = {name: has_finite_variance(p) for name, p in problems.items()}
+
         def describe(batches: list[Batch]) -> Records:
             return {
-                name: _record(batch, grid, has_finite_variance(problems[name]), infos[name])
+                name: _record(batch, grid, finite[name], infos[name])
                 for name, batch in zip(problems, batches, strict=True)
             }
 
         with opened(checkpoint, {name: info["identity"] for name, info in infos.items()}) as store:
+            if store.found and not trust_checkpoint:
+                parts = [stage((p, list(extras)), p.dim, dtype) for p in problems.values()]
+                require_comparable(parts, checkpoint)
+            require_same_errors(store.found, runners, checkpoint)
             records = collect(runners, describe, store, Goal(replicates, rtol, deadline), progress)
     _report_failures(records)
     return from_records(records)
-
-
-def has_finite_variance(problem: Problem) -> bool:
-    """False only if the variance is known to be infinite."""
-    index = problem.noise.tail_index if problem.noise else None
-    return index is None or bool(index > 2)
 
 
 def _by_name(problem: Problem | Mapping[Any, Problem]) -> dict[str | None, Problem]:
@@ -125,6 +138,29 @@ def _by_name(problem: Problem | Mapping[Any, Problem]) -> dict[str | None, Probl
     if not problems or len(problems) < len(problem):
         raise ValueError(f"problem must have distinct names, at least one, got {list(problem)}")
     return problems
+
+
+def _searched_lams(
+    key: jax.Array, problems: dict, sizes: Any, solver: Solver | None, dtype: np.dtype
+) -> np.ndarray:
+    def trial(lams: np.ndarray) -> list[Any]:
+        # The trial's own failures are no news: they mark where the grid must end.
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            options: dict[str, Any] = {"solver": solver, "dtype": dtype, "progress": False}
+            return list(sweep(key, problems, sizes, lams, REPLICATES, **options).values())
+
+    def is_quick(lams: np.ndarray) -> bool:
+        grid = make_grid(sizes, lams)
+        try:
+            plans = plan(list(problems.values()), grid.sizes, grid.lams, solver, dtype, REPLICATES)
+        except ValueError:
+            return False
+        pairs = (pair for methods in plans for pair in zip(methods, grid.sizes, strict=True))
+        return sum(method.seconds(size, lams) for method, size in pairs) < _QUICK_SECONDS
+
+    scale = max(limit_scale(key, problem, dtype) for problem in problems.values())
+    # Hosts may round differently, and all must sweep one grid.
+    return hosts.gather(best_grid(trial, is_quick, hosts.gather(scale)[0], dtype))[0]
 
 
 def _uncommitted(key: jax.Array) -> jax.Array:
@@ -163,6 +199,10 @@ def _info(key: jax.Array, problem: Problem, grid: Grid, settings: dict[str, Any]
     if problem.dim == 2:
         # Release 0.1 had another rule, whose errors must not be mixed with these.
         settings |= {"the quadrature": "four grids"}
+    # These change what a key draws, and show in no program.
+    kind, is_partitionable = str(jax.random.key_impl(key)), jax.threefry_partitionable.value
+    if (kind, is_partitionable) != ("threefry2x32", True):
+        settings |= {"random": f"{kind}, jax_threefry_partitionable = {is_partitionable}"}
     packages = "jaxcoef", "jax", "jaxlib", "numpy"
     return {
         "key": words.tolist(),
@@ -170,7 +210,7 @@ def _info(key: jax.Array, problem: Problem, grid: Grid, settings: dict[str, Any]
         "dtype": dtype.name,
         "device": devices.describe(),
         "versions": {name: importlib.import_module(name).__version__ for name in packages},
-        "identity": identity(key=words, **grid._asdict(), **settings, problem=ready),
+        "identity": identity(key=words, **grid._asdict(), **settings, problem=ready) | EDITION,
     }
 
 
@@ -178,7 +218,8 @@ def _record(batch: Batch, grid: Grid, finite_variance: bool, info: dict[str, Any
     return Record(
         errors=batch.error.astype(info["dtype"]),
         status=batch.status.max(0),
-        group_means=batch.by_group.mean(0, dtype=float),
+        group_means=batch.norms.by_group.mean(0, dtype=float),
+        unresolved=batch.norms.unresolved.mean(0, dtype=float),
         refinement=batch.approximation.mean(0, dtype=float),
         extras={name: values.astype(info["dtype"]) for name, values in batch.extras.items()},
         solvers=tuple(", ".join(SOLVER_NAMES[i] for i in np.unique(s)) for s in batch.solver.T),
@@ -194,9 +235,11 @@ def _report_failures(records: Records) -> None:
         place = "" if name is None else f"in {name!r}, "
         for code in np.unique(record.status[record.status != 0]):
             failed = record.status == code
+            numbers = np.flatnonzero(np.isnan(record.errors[:, failed]).any(1))
+            listed = ", ".join(map(str, numbers[:5])) + ", ..." * (len(numbers) > 5)
             reports.append(
-                f"{place}fits failed at sizes "
-                f"{record.sizes[failed.any(1)].tolist()} for lam up to "
+                f"{place}{len(numbers)} of {len(record.errors)} replicates ({listed}) failed "
+                f"at sizes {record.sizes[failed.any(1)].tolist()} for lam up to "
                 f"{record.lams[failed].max():.3g}: {Status(code).advice}"
             )
     if all(np.isnan(errors).all() for record in records.values() for errors in record.errors):

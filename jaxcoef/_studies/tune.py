@@ -14,11 +14,12 @@ from numpy.polynomial import chebyshev
 from .._core import checks
 from .._core.numerics import chebyshev_sum
 from .._core.placement import without_mesh
-from .._fitting.positive import keep_positive, kernel_scale
+from .._fitting.positive import keep_positive
 from .._montecarlo.errors import expected_error
-from .._sampling.problem import Problem, require_problem, sample, staged
+from .._sampling.problem import Problem, require_problem
 from .._solvers.base import Solver
 from .estimate import Estimate
+from .lam_search import limit_scale
 from .plan import choose
 from .sweep import sweep
 
@@ -98,7 +99,10 @@ def tune(
             )
 
     def best_lam(problem: Problem) -> Tuned:
-        ends = default_range(key, problem, dtype) if lam_range is None else np.array(lam_range)
+        usual = np.array([1e-9 if dtype.itemsize == 8 else 1e-5, 10])
+        ends = (
+            limit_scale(key, problem, dtype) * usual if lam_range is None else np.array(lam_range)
+        )
         return _tune_lam(key, problem, size, replicates, np.log(ends), solver, dtype)
 
     with checks.precision(dtype), without_mesh():
@@ -114,12 +118,6 @@ def tune(
         message = f"the error is least at lam = {tuned.lam:.3g}, an end of lam_range"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return tuned
-
-
-def default_range(key: jax.Array, problem: Problem, dtype: np.dtype) -> np.ndarray:
-    limit = eqx.tree_at(lambda p: p.marginal, problem, problem.marginal.settled())
-    scale = kernel_scale(staged(problem, dtype).kernel, sample(key, limit, 512)[0])
-    return float(scale) * np.array([1e-9 if dtype.itemsize == 8 else 1e-5, 10])
 
 
 def _tune_lam(
@@ -210,12 +208,15 @@ def _tune_kernel(
         # An expansion serves only nearby kernels, and costs a compilation when it changes.
         fixed = solver or (choose(problem_with(now[0]), size, now[1]) if size > 4096 else None)
         value, gradient = objective(point, fixed)
-        if not np.isfinite(value):
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((value, gradient))):
             break
         path.append((now[0], now[1], np.exp(value)))
         change, state = optimizer.update(gradient, state, point)
         point = optax.apply_updates(point, change)
     if not path:
-        raise ValueError("the fit failed at the starting parameters; try solver=solvers.Krylov()")
+        raise ValueError(
+            "the fit or its derivative failed at the starting parameters; "
+            "an eager jax.grad of expected_error there names the cause"
+        )
     values, lams, errors = zip(*path, strict=True)
     return problem_with(values[np.argmin(errors)]), History(np.array(lams), np.array(errors))

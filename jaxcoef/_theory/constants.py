@@ -11,10 +11,11 @@ from .._kernels.finite_rank import CosineSeries, Spectral
 from .._sampling.laws import Uniform, support
 from .._sampling.problem import Problem, require_problem, staged
 from .convergence import convergence
-from .discrete import TAIL, discretize
+from .discrete import discretize
 from .holder import EXPONENTS, probes, seminorm
 from .host import FLOAT, Constant, in_float64, noise_variance, table, tabulate
 from .operators import Operators
+from .parts import TAIL
 
 _PEAK_AT_ONE = (
     radial.Gaussian,
@@ -42,7 +43,7 @@ class Constants:
             checks.parameter("s", s, EXPONENTS),
         )
         self.given, self.problem = require_problem(problem), staged(problem, FLOAT)
-        self.marginal = discretize(self.problem.marginal, 2048)
+        self.marginal = discretize(self.problem.marginal, 2048, self.problem.target)
         points = np.concatenate([part.points for part in self.marginal.parts])
         self.box = support(self.problem.marginal) or (points.min(0), points.max(0))
 

@@ -12,7 +12,7 @@ from .._kernels.algebra import Adjoint
 from .._kernels.gram import gram_product
 from .._montecarlo.experiment import Experiment, Grid, Sizes
 from .._montecarlo.measure import Measure
-from .._sampling.quadrature import integrate, pooled
+from .._quadrature.rule import Norms, integrate
 from .._solvers.base import Data
 from .population import Population, operators_for, regularization_error
 
@@ -91,13 +91,13 @@ class Decomposition(Measure):
             pull = matmul(matmul(known.mean_weights * smoothed, shared.features), known.vectors)
             theta = matmul(pull[None] / (known.spectrum[None] + lam[:, None]), known.vectors.T)
 
-            def norms(i: int) -> Array:
+            def norms(i: int) -> Norms:
                 fitted, h = jnp.split(values(i), [len(lam)], 1)
                 g = (h - einsum("nf,lf->nl", shared.tables[i], theta)) / lam[None]
                 limit = einsum("nf,lf->nl", shared.tables[i], known.regularized)
                 return rules[i].norms(jnp.hstack([fitted - limit, fitted - g, g - limit]))
 
-            return pooled(integrate(rules, norms)).reshape(3, -1)
+            return integrate(rules, norms).value.reshape(3, -1)
 
         def whole(data: Data, row: tuple) -> Array:
             coef = experiment.solver.solve(kernel, data, row[0]).coef[:, 0]

@@ -4,28 +4,34 @@ A mixture is a combination of its two laws, and a Markov chain of its slabs. A m
 function of how far it has moved, so it is interpolated between a few positions.
 """
 
-import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
-from numpy.polynomial import chebyshev, legendre
+from numpy.polynomial import chebyshev
 
+from .._quadrature.rule import Target
 from .._sampling.drift import Contraction, Drift, Mixture, Shift
-from .._sampling.laws import CubeImage, Law, Marginal, Uniform
-from .._sampling.markov import Markov
-from .._sampling.quadrature import draws, gauss_panels, graded_edges, image, sobol
-from .host import FLOAT
+from .._sampling.laws import Law, Marginal, Uniform
+from .._sampling.markov import Markov, Slabs
+from .parts import Part, part_of
 
 _POSITIONS = 48
 _CHUNK = 2**14
-TAIL = 24
+_FLAT = jax.tree_util.Partial(lambda x: 0 * x[0])
 
 
-class Part(NamedTuple):
-    points: np.ndarray
-    weights: np.ndarray
+class _Moved(eqx.Module):
+    """The target, as a function of the point before a drift moves it."""
+
+    target: Target
+    drift: Contraction | Shift
+    weight: Any
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.target(self.drift.move(x, self.weight))
 
 
 class Discrete(NamedTuple):
@@ -58,16 +64,20 @@ class Discrete(NamedTuple):
         return rows / sizes[:, None]
 
 
-def discretize(marginal: Marginal, nodes: int) -> Discrete:
+def discretize(marginal: Marginal, nodes: int, target: Target | None = None) -> Discrete:
+    """With about `nodes` for each part, and more wherever `target` needs them."""
+    target = _FLAT if target is None else target
     if isinstance(marginal, Law):
-        return Discrete([_part(marginal, nodes)], np.ones(1), lambda _: np.ones((_CHUNK, 1)))
+        return Discrete(
+            [part_of(marginal, target, nodes)], np.ones(1), lambda _: np.ones((_CHUNK, 1))
+        )
     if isinstance(marginal, Markov):
-        return _slabs(marginal, nodes)
+        return _slabs(marginal, nodes, target)
     assert isinstance(marginal, Mixture | Contraction | Shift)
-    limit = discretize(marginal.limit, nodes)
+    limit = discretize(marginal.limit, nodes, target)
     settles = limit.settles and marginal.schedule is None
     if isinstance(marginal, Mixture):
-        start = discretize(marginal.start, nodes)
+        start = discretize(marginal.start, nodes, target)
 
         def mixed(first: int) -> np.ndarray:
             w = weights(marginal, first + np.arange(_CHUNK))[:, None]
@@ -94,7 +104,7 @@ def discretize(marginal: Marginal, nodes: int) -> Discrete:
     parts = [
         Part(np.asarray(_move(marginal, part.points, w)), part.weights)
         for w in furthest * (grid + 1) / 2
-        for part in limit.parts
+        for part in discretize(marginal.limit, nodes, _Moved(target, marginal, w)).parts
     ]
     return Discrete(parts, np.kron(np.eye(_POSITIONS)[0], limit.limit), moved, settles)
 
@@ -118,40 +128,11 @@ def _move(drift: Contraction | Shift, points: jax.Array, weight: jax.Array) -> j
     return jax.vmap(drift.move, (0, None))(points, weight)
 
 
-_image = jax.jit(image, static_argnums=2)
-_draws = jax.jit(draws, static_argnums=(1, 2))
-
-
-def _part(law: Law, nodes: int) -> Part:
-    if not isinstance(law, CubeImage):
-        return Part(np.asarray(_draws(law, 4 * nodes, FLOAT)), np.full(4 * nodes, 0.25 / nodes))
-    unit, weights = unit_rule(law.dim, nodes)
-    return Part(np.asarray(_image(law, unit, FLOAT)), weights)
-
-
-def unit_rule(dim: int, nodes: int) -> Part:
-    """In one dimension the nodes increase, and the first and last `TAIL` lie far in the tails."""
-    if dim == 1:
-        edges = graded_edges(max(nodes // 12 - 16, 4))
-        pieces = [
-            gauss_panels(e, n) for e, n in ((edges[:17], 6), (edges[16:-16], 12), (edges[-17:], 6))
-        ]
-        unit, weights = map(np.hstack, zip(*pieces, strict=True))
-    elif dim == 2:
-        z, w = legendre.leggauss(math.isqrt(nodes))
-        unit, weights = (np.stack(np.meshgrid(z, z), -1) + 1) / 2, np.kron(w, w)
-    else:
-        unit, weights = sobol(dim, nodes)
-    return Part(unit.reshape(-1, dim), weights.ravel() / weights.sum())
-
-
-def _slabs(chain: Markov, nodes: int) -> Discrete:
-    states = len(chain.initial)
-    unit, weights = unit_rule(chain.dim, nodes // states)
-    parts = []
-    for state in range(states):
-        slab = np.hstack([(state + unit[:, :1]) / states, unit[:, 1:]])
-        parts.append(Part(np.asarray(_image(chain.base, slab, FLOAT)), weights))
+def _slabs(chain: Markov, nodes: int, target: Target) -> Discrete:
+    slabs: Any = np.eye(len(chain.initial))
+    parts = [
+        part_of(Slabs(chain.dim, chain.base, slab), target, nodes // len(slabs)) for slab in slabs
+    ]
     transition = np.asarray(chain.transition) / np.sum(chain.transition, 1, keepdims=True)
 
     def shares(first: int) -> np.ndarray:

@@ -12,10 +12,10 @@ from .._core.numerics import poison
 from .._core.transforms import one_at_a_time_on_cpu
 from .._kernels.algebra import Kernel, KernelLike, as_kernel
 from .._kernels.gram import gram_matrix, gram_product
-from .._montecarlo.experiment import Experiment, Grid, Sizes, set_up
+from .._montecarlo.experiment import Experiment, Grid, Sizes, rules_for, set_up
 from .._montecarlo.measure import Measure
+from .._quadrature.rule import integrate
 from .._sampling.laws import support
-from .._sampling.quadrature import integrate, pooled
 from .._solvers.base import Data, Job, Solver
 from .._solvers.dense import Dense
 from .._solvers.expansion import NotExpandableError
@@ -51,7 +51,9 @@ class KernelRidge(Measure):
             if experiment.factors:
                 with contextlib.suppress(NotExpandableError):
                     solver = LowRank().prepared(self.kernel, support(problem.marginal), job, False)
-            experiment = set_up(problem, solver, job.dtype, reversible=False)
+            experiment = set_up(
+                problem, solver, rules_for(problem, solver, job.dtype), reversible=False
+            )
         if not experiment.factors:
             require_dense("KernelRidge", sizes.max())
         return eqx.tree_at(lambda m: m.experiment, self, experiment, is_leaf=lambda n: n is None)
@@ -70,10 +72,10 @@ class KernelRidge(Measure):
             return integrate(
                 rules,
                 lambda i: rules[i].errors(gram_product(kernel, rules[i].points, data.x, coef)),
-            )
+            ).value
 
         if not experiment.factors:
-            return {"kernel ridge": pooled(experiment.by_sample(key, sizes, capacity, whole, lams))}
+            return {"kernel ridge": experiment.by_sample(key, sizes, capacity, whole, lams)}
 
         # The fit is phi @ w, where (mean(psi phi') + lam) w = mean(psi y).
         joined = experiment.factors[0].joined()
@@ -85,13 +87,9 @@ class KernelRidge(Measure):
             moments = joined.means(total, size)
             rank = len(moments.left) // 2
             w = _solve(moments.left[rank:, :rank], moments.cross[0, rank:], lam)
-            return poison(experiment.errors(experiment.tables[0], w), total.outside == 0)
+            return poison(experiment.errors(experiment.tables[0], w).value, total.outside == 0)
 
-        return {
-            "kernel ridge": pooled(
-                experiment.by_moments(key, sizes, capacity, sums, streamed, lams)
-            )
-        }
+        return {"kernel ridge": experiment.by_moments(key, sizes, capacity, sums, streamed, lams)}
 
 
 def _solve(matrix: Array, values: Array, lams: Array) -> Array:

@@ -11,7 +11,7 @@ from .._core.numerics import einsum, matmul, safe_sqrt
 from .._kernels.gram import gram_product
 from .._montecarlo.experiment import Experiment, Grid, Sizes
 from .._montecarlo.measure import Measure
-from .._sampling.quadrature import integrate, pooled
+from .._quadrature.rule import Norms, integrate
 from .._solvers.base import Data
 from .._solvers.dense import DenseRidge
 from .._solvers.factors import Block
@@ -47,7 +47,7 @@ class NoiseAverage(Measure):
         def norms(modes: Callable, gains: Array, signal: Array, spread: Array) -> Array:
             """The fit is `modes @ (gains * (signal + noise))`, the noise of covariance `spread`."""
 
-            def by_rule(i: int) -> Array:
+            def by_rule(i: int) -> Norms:
                 values, weights = modes(i), rules[i].weights
                 grouped = values.reshape(*weights.shape, -1)
                 overlap = einsum("gna,gnb->gab", grouped * weights[..., None], grouped)
@@ -55,9 +55,10 @@ class NoiseAverage(Measure):
                     einsum("la,gab->lgb", gains, overlap * spread[None]) * gains[:, None]
                 ).sum(-1)
                 bias = rules[i].errors(einsum("na,la->nl", values, gains * signal[None]))
-                return jnp.vstack([bias, safe_sqrt(jnp.maximum(variance, 0))])
+                by_group = jnp.vstack([bias.by_group, safe_sqrt(jnp.maximum(variance, 0))])
+                return Norms(by_group, jnp.zeros_like(by_group[:, 0]))
 
-            return pooled(integrate(rules, by_rule)).reshape(2, -1) ** 2
+            return integrate(rules, by_rule).value.reshape(2, -1) ** 2
 
         def whole(data: Data, lam: Array) -> Array:
             system = DenseRidge.of(problem.kernel, data)

@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core import checks
+from .._core.hardware import require_memory
 from .._fitting.model import Model
 from .._kernels.algebra import Adjoint, Factored, Kernel, Point
 from .._sampling.problem import Problem, require_problem, staged
 from .discrete import discretize
 from .host import FLOAT, in_float64, of_a_point, table, tabulate
+from .parts import MOST_NODES
 
 # Below this fraction of the largest, a singular value has too few digits to divide by.
 _INVERTIBLE = 1e-7
@@ -56,6 +58,7 @@ class Operators:
     Args:
         problem: its noise plays no part.
         nodes: roughly how many quadrature nodes; by default 576 in one dimension and 2048 in more.
+            On a line, more are added at the target's jumps, cusps and spikes.
 
     Attributes:
         singular_values: those of `L_K`, in decreasing order.
@@ -64,11 +67,13 @@ class Operators:
     @in_float64
     def __init__(self, problem: Problem, nodes: int | None = None) -> None:
         nodes = default_nodes(problem) if nodes is None else checks.count("nodes", nodes, 64)
-        if nodes > 8192:
-            raise ValueError(f"nodes must be at most 8192, got {nodes}")
+        if nodes > MOST_NODES:
+            raise ValueError(f"nodes must be at most {MOST_NODES}, got {nodes}")
         self.problem = staged(problem, FLOAT)
-        self.marginal = discretize(self.problem.marginal, nodes)
+        self.marginal = discretize(self.problem.marginal, nodes, self.problem.target)
         self.nodes, self.weights = self.marginal.measure(self.marginal.limit)
+        size = len(self.nodes)
+        require_memory(9 * size**2 * FLOAT.itemsize, f"an SVD on {size} nodes", "lower nodes")
         self.root = np.sqrt(self.weights)
         matrix = table(self.problem.kernel, self.nodes, self.nodes) * self.root
         self.left, self.singular_values, right = np.linalg.svd(self.root[:, None] * matrix)

@@ -112,19 +112,39 @@ def _settled(
     law = require_problem(problem).marginal.settled()
     nodes = default_nodes(problem)
     # Only Gauss rules on a line converge fast enough for doubling to pay.
-    doublings, tolerance = (2, 5e-3) if law.dim == 1 and isinstance(law, CubeImage) else (0, 0.1)
+    doublings, tolerance = (2, 5e-3) if law.dim == 1 and isinstance(law, CubeImage) else (0, 0.05)
     coarse = compute(Operators(problem, nodes // 2))
     for doubling in range(doublings + 1):
         operators = Operators(problem, nodes * 2**doubling)
         values = compute(operators)
         rounding = 1e-11 * max(np.linalg.norm(operators.target), operators.singular_values[0])
         if np.allclose(coarse, values, tolerance, rounding):
+            _require_light_tails(operators)
             return operators, values
         coarse = values
     raise ValueError(
         f"this value has not settled at {len(operators.nodes)} nodes; raise lam, or pass "
         "theory.Operators(problem, nodes=...) and judge the convergence yourself"
     )
+
+
+def _require_light_tails(operators: Operators) -> None:
+    """More nodes reach no further into the tails, so the two sets would agree and both be wrong."""
+    x, kernel = operators.nodes, operators.problem.kernel
+    centres = x[np.searchsorted(operators.weights.cumsum(), [0.25, 0.5, 0.75])]
+    values = np.column_stack(
+        [
+            tabulate(operators.problem.target, x),
+            table(kernel, x, centres),
+            table(kernel, centres, x).T,
+        ]
+    )
+    squares = operators.weights[:, None] * values**2
+    if (squares[operators.weights < 1e-15].sum(0) > 0.005 * squares.sum(0)).any():
+        raise ValueError(
+            "the marginal's tails are too heavy for this kernel or target: the last nodes that "
+            "float64 can reach still carry the integrals"
+        )
 
 
 def operators_for(problem: Problem | Operators, lam: Any) -> Operators:

@@ -41,6 +41,12 @@ def studies():
     }
 
 
+# Release 0.2.0 missed this spike, so its errors are wrong.
+SPIKE = {
+    "problem": jc.Problem(k.Gaussian(0.2), lambda x: wave(x) + 5 * (abs(x[0] - 0.533) < 0.001))
+}
+
+
 def sweep(arguments, replicates, path):
     grid = {"sizes": [20], "lams": [1e-4, 1e-2], "replicates": replicates}
     return jc.sweep(jax.random.key(0), **grid, **arguments, checkpoint=path)
@@ -71,5 +77,5 @@ if __name__ == "__main__":
     entries = {n: (f, new, f.predict(new)) for n, (f, new) in regressors.items()}
     (HERE / "regressors-0.2.0.pickle").write_bytes(pickle.dumps(entries))
 
-    for name, arguments in studies().items():
+    for name, arguments in (studies() | {"spike": SPIKE}).items():
         sweep(arguments, 2, None).save(HERE / f"checkpoint-0.2.0-{name}.npz")

@@ -1,0 +1,182 @@
+"""Refusing a derivative of an expectation that its samples cannot give.
+
+A derivative follows each sample as a parameter moves. It misses the samples that cross a jump
+meanwhile, and a second derivative misses those that cross a kink. A `where` is often continuous,
+so the code alone cannot tell. If the code might jump, a search along the parameter finds out.
+"""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Jaxpr, Literal, jaxprs_in_params, primitives
+from jaxtyping import Array, Float
+
+from .._core.placement import on_any_mesh
+from .._core.program import operations
+from .._core.transforms import is_perturbed, perturbed_leaves
+from .._kernels.algebra import Kernel
+from .._sampling.problem import Problem, draw
+from .._sampling.rows import Row
+
+_JUMPS = {"gt", "ge", "lt", "le", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin"}
+_JUMPS |= {"atan2"}
+_KINKS = {"abs", "max", "min", "clamp", "sort", "top_k", "reduce_max", "reduce_min", "sqrt"}
+# Each parameter moves away from 0 by up to this fraction, for at most this many samples.
+_STEP, _SAMPLES = 0.02, 2**14
+# By bytes per number: the rounds of the search, and the least jump beside the usual value.
+_ROUNDS, _LEAST = {8: 10, 4: 6}, {8: 1e-5, 4: 2e-3}
+
+
+class Integrand(NamedTuple):
+    """What an error is built from. The centres are a model's, or else drawn like the points."""
+
+    problem: Problem
+    kernel: Kernel
+    centres: Float[Array, "T d"] | None = None
+
+
+class _Probe(NamedTuple):
+    """One sample's values, differentiated along each of `moved` in turn."""
+
+    dtype: np.dtype
+    moved: tuple[tuple[bool, ...], ...] = ()
+
+    def __call__(self, parts: Integrand, number: Array) -> Float[Array, " values"]:
+        if self.moved:
+            inner = self._replace(moved=self.moved[:-1])
+            along = _path(parts, self.moved[-1], 1.0)
+            return jax.jvp(
+                lambda s: inner(along(s), number), (self.dtype.type(0),), (self.dtype.type(1),)
+            )[1]
+        problem, key = parts.problem, jax.random.key(number, impl="threefry2x32")
+        node = problem.marginal.settled().draw(Row.of(key, number, self.dtype).child(2))
+        if parts.centres is None:
+            # Early rows, where a drift is strong, and late ones.
+            (centre,), y = draw(key, problem, (1 << number % 20)[None] - 1, self.dtype)
+        else:
+            centre, y = parts.centres[number % len(parts.centres)], node[:0]
+        return jnp.hstack([centre, y, node, problem.target(node), parts.kernel(node, centre)])
+
+
+def guarded(value: Array, parts: Integrand) -> Array:
+    """The value, with a derivative that raises where it would be wrong, or is NaN if compiled."""
+    return value + _zero(_Probe(np.dtype(value.dtype)), parts)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _zero(probe: _Probe, parts: Integrand) -> Array:
+    return jnp.zeros((), probe.dtype)
+
+
+@partial(_zero.defjvp, symbolic_zeros=True)
+def _zero_jvp(probe: _Probe, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (parts,), zero = primals, _zero(probe, *primals)
+    if not is_perturbed(tangents):
+        return zero, zero
+    moving = tuple(jax.tree.leaves(perturbed_leaves(tangents)))
+    # This factor's own derivative guards the next order.
+    factor = _zero(probe._replace(moved=(*probe.moved, moving)), parts)
+    jumps = _jumps(probe, moving, lax.stop_gradient(parts))
+    with contextlib.suppress(jax.errors.TracerBoolConversionError):
+        if jumps:
+            kind = "a kink, so a higher" if probe.moved else "a jump, so a"
+            raise TypeError(
+                f"as this parameter moves, samples cross {kind} derivative of the error would miss "
+                "them; use finite differences with many replicates, or a smooth function"
+            )
+    changes = eqx.filter(tangents, perturbed_leaves(tangents))
+    total = sum(change.sum().astype(probe.dtype) for change in jax.tree.leaves(changes))
+    return zero, (factor + jnp.where(jumps, jnp.nan, 0)) * total
+
+
+def _path(parts: Integrand, moving: tuple[bool, ...], least: Any) -> Callable[[Array], Integrand]:
+    """From `parts` at 0, a line on which each moving leaf grows in proportion to its size, or to
+    `least` if that is more."""
+    (leaves, structure), rng = jax.tree.flatten(parts), np.random.default_rng(0)
+
+    def direction(leaf: Array) -> Array:
+        size = jnp.maximum(jnp.abs(lax.stop_gradient(leaf)), least).astype(leaf.dtype)
+        return jnp.where(leaf < 0, -size, size) * rng.uniform(0.5, 1, leaf.shape).astype(leaf.dtype)
+
+    directions = [
+        direction(jnp.asarray(v)) if m else None for v, m in zip(leaves, moving, strict=True)
+    ]
+    return lambda s: jax.tree.unflatten(
+        structure,
+        [
+            v if d is None else v + s.astype(d.dtype) * d
+            for v, d in zip(leaves, directions, strict=True)
+        ],
+    )
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+@on_any_mesh
+def _jumps(probe: _Probe, moving: tuple[bool, ...], parts: Integrand) -> Array:
+    """Whether any sample's values jump along the path. A jump keeps its size as the search closes
+    in on it, and the change in anything continuous shrinks."""
+    suspects = _JUMPS | _KINKS if probe.moved else _JUMPS
+    jaxpr = jax.make_jaxpr(probe.__call__)(parts, np.int32(0)).jaxpr
+    if not _reached(jaxpr, [*moving, False], suspects)[0]:
+        return jnp.array(False)
+    numbers = sum(leaf.size for leaf, m in zip(jax.tree.leaves(parts), moving, strict=True) if m)
+    samples = jnp.arange(min(max(2**22 // numbers, 256), _SAMPLES), dtype=jnp.int32)
+    quarters = np.linspace(0, 1, 5, dtype=probe.dtype)
+
+    def values(number: Array, places: Array) -> Array:
+        # A parameter near 0 gives no scale, so every other sample moves it as if it were 1.
+        along = _path(parts, moving, number // 20 % 2)
+        return jax.vmap(lambda s: probe(along(s), number))(places)
+
+    def close_in(state: tuple, _: None) -> tuple[tuple, Array]:
+        starts, length = state
+        found = jax.vmap(values)(samples, starts[:, None] + length * quarters[None])
+        found = jnp.where(jnp.isfinite(found).all(1, keepdims=True), found, 0)
+        sizes = jnp.abs(found - found.mean((0, 1), keepdims=True)).mean((0, 1), keepdims=True)
+        rises = jnp.diff(found, axis=1) / (
+            sizes + _LEAST[probe.dtype.itemsize] * jnp.abs(found).max(1, keepdims=True) + 1e-30
+        )
+        odd = jnp.abs(rises - rises.mean(1, keepdims=True)).max(2)
+        return (starts + odd.argmax(1).astype(probe.dtype) * length / 4, length / 4), odd.max(1)
+
+    start = jnp.zeros(len(samples), probe.dtype), probe.dtype.type(_STEP)
+    heights = lax.scan(close_in, start, length=_ROUNDS[probe.dtype.itemsize])[1]
+    return (
+        (heights[-1] > _LEAST[probe.dtype.itemsize]) & (heights[-1] > 0.7 * heights[-4:].max(0))
+    ).any()
+
+
+def _reached(jaxpr: Jaxpr, moving: list[bool], suspects: set[str]) -> tuple[bool, list[bool]]:
+    """Whether a moving input reaches one of these operations, and which outputs it reaches."""
+    moved = {variable for variable, m in zip(jaxpr.invars, moving, strict=True) if m}
+
+    def are_moved(atoms: Any) -> list[bool]:
+        return [not isinstance(atom, Literal) and atom in moved for atom in atoms]
+
+    def is_suspect(equation: Any) -> bool:
+        # Between floats, a conversion is harmless.
+        if equation.primitive is primitives.convert_element_type_p:
+            source, result = (v.aval.dtype for v in (*equation.invars, *equation.outvars))
+            return jnp.issubdtype(source, jnp.floating) and jnp.issubdtype(result, jnp.integer)
+        return equation.primitive.name in suspects
+
+    for equation in jaxpr.eqns:
+        if not any(inputs := are_moved(equation.invars)):
+            continue
+        if equation.primitive is primitives.jit_p:
+            found, outputs = _reached(equation.params["jaxpr"].jaxpr, inputs, suspects)
+        else:
+            inside = (e for inner in jaxprs_in_params(equation.params) for e in operations(inner))
+            found = is_suspect(equation) or any(map(is_suspect, inside))
+            outputs = [True] * len(equation.outvars)
+        if found:
+            return True, []
+        moved.update(v for v, m in zip(equation.outvars, outputs, strict=True) if m)
+    return False, are_moved(jaxpr.outvars)
