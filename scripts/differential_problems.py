@@ -40,7 +40,7 @@ class Structure(NamedTuple):
     def random(cls, rng):
         dtype, solver = (
             rng.choice(["float64", "float32"]),
-            rng.choice(list(SOLVERS), p=[0.9, 0.07, 0.02, 0.01]),
+            rng.choice(list(SOLVERS), p=[0.91, 0.07, 0.012, 0.008]),
         )
         dim, marginal = rng.choice([1, 1, 2, 3]), rng.choice(MARGINALS)
         if solver != "default":

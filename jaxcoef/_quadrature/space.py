@@ -78,11 +78,11 @@ def sampler_rule(law: Law, target: Target, count: int, dtype: np.dtype) -> tuple
     )
     order = remote.argsort(1)
     depth = 1 + np.minimum(np.arange(pool), np.arange(pool)[::-1])
-    # The tails get an equal share for each doubling of their depth, and the bulk gets strata.
-    scores = (
-        2
-        + jnp.asarray(1 / depth / np.mean(1 / depth), dtype)[None]
-        + _unit_mean(jnp.take_along_axis(_excess(values, each), order, 1))
+    # A quarter of the nodes go to the target's extremes, and a quarter to the tails, equally many
+    # for each doubling of their depth.
+    extreme = _unit_mean(_excess(values, each, 0.01)) + _unit_mean(_excess(values, each, 0.1))
+    scores = jnp.take_along_axis(extreme, order, 1) / 2 + np.array(
+        [2 + 1 / depth / np.mean(1 / depth)], dtype
     )
     ranks, weights = _systematic(scores, each)
     numbers = jnp.take_along_axis(order, ranks, 1) + pool * jnp.arange(_GROUPS)[:, None]
@@ -152,7 +152,7 @@ def _from_cube(
     )
     masses = slopes.prod(-1)
     values = lax.stop_gradient(tabulated(target, image(law, unit))).reshape(masses.shape)
-    scores = _unit_mean(_excess(values, each) * masses)
+    scores = _unit_mean(_excess(values, each, 0.01) * masses)
     peaked = jnp.square(scores).mean() > _GROUPS * each / _FEWEST_NODES
     picks, weights = _half_and_half(scores, each)
     picks = jnp.where(peaked, picks, jnp.arange(each)[None])
@@ -216,9 +216,9 @@ def _residual(
     return values - matmul(basis, matmul(matmul(matmul(basis.T, values), basis), basis.T))
 
 
-def _excess(values: Pool, each: int) -> Pool:
-    """The square of how far each value lies outside the usual range of the first ones."""
-    low, high = jnp.quantile(values[:, :each], jnp.array([0.01, 0.99], values.dtype))
+def _excess(values: Pool, each: int, share: float) -> Pool:
+    """The square of how far each value lies past the quantiles of the first ones at this share."""
+    low, high = jnp.quantile(values[:, :each], jnp.array([share, 1 - share], values.dtype))
     excess = jnp.nan_to_num(values - jnp.clip(values, low, high))
     return jnp.square(excess / nonzero(jnp.abs(excess).max()))
 

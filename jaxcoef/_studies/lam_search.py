@@ -13,7 +13,7 @@ from .._sampling.problem import Problem, sample, staged
 # The trial and the study have equally many values, so they share their compilation.
 _COLUMNS, REPLICATES = 25, 8
 # Decades of `lam / sup|k|**2` to try, by bytes per number. Moments serve the first range.
-_RANGES = {8: [(-9.75, 2.25), (-15.0, -3.0)], 4: [(-6.0, 3.0)]}
+_RANGES = {8: [(-9.75, 2.25), (-14.0, -2.0)], 4: [(-6.0, 3.0)]}
 # Decades to keep on either side of the trial's best values.
 _MARGIN = 1.5
 
