@@ -131,6 +131,9 @@ class Case:
             around = [-5, -2.5, 0, 2.5, 5] if dim == 2 else [-0.5, 0, 0.5] * (axis == 0)
             breaks = place + self.spike * np.array(around)
             if marginal in ("tailed", "sampler"):
+                if axis == 0:
+                    # A long tail holds many of the target's waves.
+                    breaks = np.append(breaks, np.arange(1, 7, 0.4))
                 inside = 1 + self.skew * (breaks - 0.5) / 0.2
                 breaks = np.log(inside[inside > 0]) / self.skew
                 edges, density = np.sinh(np.linspace(-2.7, 3.1, 3 * panels // 2)), stats.norm.pdf

@@ -253,6 +253,31 @@ def test_samples_that_cross_a_jump_are_not_ignored():
         jax.grad(moving_step)(0.4)
 
 
+@pytest.mark.parametrize("sign", [lambda z: jnp.copysign(1.0, z), lambda z: z / jnp.abs(z)])
+def test_a_jump_without_a_comparison_is_found(sign):
+    model = jc.fit(k.Gaussian(0.2), X, Y, 1e-3)
+
+    def error(place):
+        return jc.l2_error(jc.Problem(model.kernel, lambda x: sign(x[0] - place)), model)
+
+    with pytest.raises(TypeError, match="cross a jump"):
+        jax.grad(error)(0.4321)
+
+
+def test_a_rejection_sampler_makes_no_jump():
+    from scipy import stats
+
+    model = jc.fit(k.Gaussian(0.2), X, 0 * Y, 1e-3)
+
+    def error(a):
+        law = jc.marginals.Sampler(lambda key: jax.random.beta(key, a, 2.0, (1,)))
+        problem = jc.Problem(model.kernel, lambda x: jnp.where(x[0] > 0.5, x[0] - 0.5, 0), law)
+        return jc.l2_error(problem, model)
+
+    low, high = (stats.beta(a, 2).expect(lambda x: (x - 0.5) ** 2, lb=0.5) for a in (1.99, 2.01))
+    assert jax.grad(error)(2.0) == pytest.approx((high**0.5 - low**0.5) / 0.02, 0.02)
+
+
 def test_a_kink_allows_one_derivative_and_not_two():
     def error(p):
         def kernel(x, u):

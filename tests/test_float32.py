@@ -38,6 +38,12 @@ def test_timestamps(x, kernel):
     assert np.isnan(model.coef).all()
 
 
+def test_long_sorted_timestamps():
+    x = 1.7e9 + 200 * np.arange(300_000)
+    with pytest.raises(ValueError, match=REMEDY):
+        jc.gram(k.Gaussian(200), x[::5000], x)
+
+
 def test_a_marginal_far_from_the_origin():
     marginal = jc.marginals.Transformed(lambda u: 1.7e9 + 3600 * u)
     for kernel, period in (k.Gaussian(300), 1e9), (k.Constant(), 600):

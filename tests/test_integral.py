@@ -114,6 +114,14 @@ def test_tails_that_nodes_cannot_reach_are_flagged():
         theory.regularization_error(problem, 1e-2)
 
 
+@pytest.mark.parametrize("dim", [1, 2])
+def test_a_target_that_is_infinite_on_the_edge(dim):
+    problem = jc.Problem(k.Constant(), lambda x: jnp.log(x[0] - 1), m.Uniform(1, 2, dim))
+    assert jc.l2_error(problem, constant(0, dim)) == pytest.approx(
+        2**0.5, 1e-8 if dim == 1 else 1e-2
+    )
+
+
 def test_light_tails_of_a_sampler_are_served():
     normal = m.Sampler(lambda key: jax.random.normal(key, 3), 3)
     problem = jc.Problem(k.Constant(), lambda x: x[0] ** 3, normal)
@@ -173,3 +181,37 @@ def test_a_smooth_problem_keeps_its_plain_rule():
     expected = np.sqrt((fitted - np.sin(6 * plane[:, 0])) ** 2 @ np.kron(weights, weights))
     problem = jc.Problem(k.Gaussian(0.3), oracles.wave, m.Beta(2, 5, dim=2))
     assert jc.l2_error(problem, jc.fit(problem.kernel, x, y, 1e-4)) == pytest.approx(expected, 1e-6)
+
+
+def line_through(x, y):
+    return jc.fit(k.Polynomial(1), x, y, 1e-13)
+
+
+def test_a_small_feature_with_no_mean_is_found():
+    def target(x):
+        z = (x[0] - 0.533) / 1e-4
+        return 100 + x[0] + 0.3 * z * jnp.exp(-(z**2) / 2)
+
+    x = np.linspace(0, 1, 60)
+    found = jc.l2_error(jc.Problem(k.Polynomial(1), target), line_through(x, 100 + x + 2e-4))
+    assert found == pytest.approx((4e-8 + 0.09e-4 * np.pi**0.5 / 2) ** 0.5, 1e-4)
+
+
+@pytest.mark.parametrize(("width", "height"), [(0.1, 0.5), (0.15, 20.0)])
+def test_a_feature_in_a_cube_is_found_inside_the_range_of_the_target_or_beyond(width, height):
+    def target(x):
+        return x.sum() + height * (jnp.abs(x - 0.45).max() < width / 2)
+
+    x = np.random.default_rng(0).random((100, 3))
+    problem = jc.Problem(k.Polynomial(1), target, m.Uniform(dim=3))
+    found = jc.l2_error(problem, line_through(x, x.sum(1) + 2e-4))
+    assert found == pytest.approx(height * width**1.5, 0.03)
+
+
+def test_a_sampler_never_claims_more_than_its_draws_allow():
+    law = m.Sampler(lambda key: jax.random.uniform(key, (1,)))
+    for place in np.linspace(0.1, 0.9, 6):
+        problem = jc.Problem(k.Constant(0.0), lambda x, c=place: jnp.abs(x[0] - c) < 5e-4, law)
+        study = jc.sweep(KEY, problem, [4], 1.0, 1)
+        # About 1049 of the 2**20 draws hit the spike.
+        assert study.quadrature_error.item() > 0.9 * study.mean.item() / (2 * 1049**0.5)

@@ -55,6 +55,8 @@ def test_indexing_a_stack(path):
     for index, same in (1, 1), ((0, 2), (0, 2)), ((..., 1), (slice(None), 1)):
         assert_close(jc.load(path)[index](NEW), expected[same], 1e-7)
     assert stack[1].centres.shape == X.shape
+    pairs = np.array([0, 1, 1]), [1, 0, 1]
+    assert_close(stack[pairs](NEW), expected[pairs], 1e-7)
 
 
 def test_a_changed_model_predicts_from_its_fields(expanded):

@@ -178,6 +178,17 @@ def test_failures_are_retried_and_what_remains_is_reported():
     )
 
 
+def test_a_warning_names_the_replicates_that_failed():
+    noise = jc.noise.Sampler(lambda key, x: jnp.where(jax.random.uniform(key) < 0.005, jnp.nan, 0))
+    with pytest.warns(RuntimeWarning) as caught:
+        study = jc.sweep(KEY, oracles.problem(noise=noise), [20], LAMS, 8)
+    failed = np.flatnonzero(~study.ok[:, 0, 0])
+    assert 0 < len(failed) < 5
+    assert f"{len(failed)} of 8 replicates ({', '.join(map(str, failed))})" in str(
+        caught[0].message
+    )
+
+
 def test_running_out_of_memory_halves_the_batch(study, monkeypatch):
     run, widths = devices.run_replicates, []
 

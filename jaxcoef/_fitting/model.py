@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -95,9 +96,14 @@ class Model(eqx.Module):
         entries, stacked = index if isinstance(index, tuple) else (index,), self.centres.ndim - 2
         if stacked and entries and entries[0] is Ellipsis:
             entries = (slice(None),) * (self.status.ndim - len(entries) + 1) + entries[1:]
-        members = _places(self.status.shape[:stacked], entries[:stacked])
-        places = _places(self.status.shape[stacked:], entries[stacked:])
-        return in_own_precision(self, lambda: _take(self, members, places), index)
+        shape, sides = self.status.shape, (entries[:stacked], entries[stacked:])
+        # Arrays on both sides pick pairs, so each member has a place of its own.
+        paired = all(any(np.ndim(e) for e in side if hasattr(e, "__len__")) for side in sides)
+        if paired:
+            members, places = divmod(_places(shape, entries), math.prod(shape[stacked:]))
+        else:
+            members, places = map(_places, (shape[:stacked], shape[stacked:]), sides)
+        return in_own_precision(self, lambda: _take(self, members, places, paired), index)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write one `.npz` file, atomically and with no pickle. `jaxcoef.load` reads it.
@@ -165,16 +171,16 @@ def _places(shape: tuple[int, ...], index: tuple) -> Any:
         raise IndexError(f"the model holds fits of shape {shape}: {error}") from None
 
 
-@jax.jit
+@partial(jax.jit, static_argnums=3)
 @on_any_mesh
-def _take(model: Model, members: Int[Array, "..."], places: Int[Array, "..."]) -> Model:
+def _take(model: Model, members: Array, places: Array, paired: bool) -> Model:
     def pick(tree: Any, axes: int, place: Array) -> Any:
         def entry(leaf: Array) -> Array:
             return leaf.reshape(math.prod(leaf.shape[:axes]), *leaf.shape[axes:])[place]
 
         return jax.tree.map(entry, tree)
 
-    def of_member(member: Array) -> Model:
+    def of_member(member: Array, places: Array) -> Model:
         one = pick(model, model.centres.ndim - 2, member)
         fits = one.coef, one.status, one.approximation
         coef, status, approximation = pick(fits, one.status.ndim, places)
@@ -184,8 +190,8 @@ def _take(model: Model, members: Int[Array, "..."], places: Int[Array, "..."]) -
         return Model(coef, one.centres, one.kernel, status, approximation, one.shortcut)
 
     for _ in range(members.ndim):
-        of_member = jax.vmap(of_member)
-    return of_member(members)
+        of_member = jax.vmap(of_member, (0, 0 if paired else None))
+    return of_member(members, places)
 
 
 @jax.jit

@@ -37,9 +37,6 @@ class Kernel(eqx.Module):
 
     def require_points(self, x: Any, u: Any) -> None:
         """Raise if concrete points or centres lie outside the kernel's domain."""
-        for part in vars(self).values():
-            if isinstance(part, Kernel) and isinstance(self, Sum | Product):
-                part.require_points(x, u)
 
     def __add__(self, other: Any) -> "Kernel":
         return Sum(self, _operand(other))
@@ -100,10 +97,16 @@ class Constant(Kernel):
         return jnp.full(1, self.value, x.dtype), jnp.ones(1, x.dtype)
 
 
-class Sum(Kernel):
+class _Pair(Kernel):
     first: Kernel
     second: Kernel
 
+    def require_points(self, x: Any, u: Any) -> None:
+        self.first.require_points(x, u)
+        self.second.require_points(x, u)
+
+
+class Sum(_Pair):
     def __call__(self, x: Point, u: Point) -> Scalar:
         return self.first(x, u) + self.second(x, u)
 
@@ -116,10 +119,7 @@ class Sum(Kernel):
         return phi, psi
 
 
-class Product(Kernel):
-    first: Kernel
-    second: Kernel
-
+class Product(_Pair):
     def __call__(self, x: Point, u: Point) -> Scalar:
         return self.first(x, u) * self.second(x, u)
 

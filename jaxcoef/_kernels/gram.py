@@ -16,7 +16,7 @@ from .._core.status import Status, flag, raise_if_failed
 from .._core.transforms import map_rows
 from .algebra import Kernel, KernelLike, as_kernel
 from .pairwise import Points, by_coordinate, gram_tile
-from .rounding import too_coarse
+from .rounding import CENTRES, too_coarse
 
 # The most entries in any intermediate of a matrix that is built whole. XLA nearly always fuses
 # them away, and one fused loop is a third faster than filling the matrix tile by tile.
@@ -69,7 +69,7 @@ def _gram(kernel: Kernel, x: Points, u: Points) -> tuple[Array, Array | None]:
 
 
 def unless_coarse(
-    values: Array, kernel: Kernel, x: Points, u: Points, centres: int = 4096
+    values: Array, kernel: Kernel, x: Points, u: Points, centres: int = CENTRES
 ) -> tuple[Array, Array | None]:
     """Values of the kernel, NaN if float32 spoils them, and the status if that can happen."""
     if x.dtype.itemsize == 8:

@@ -18,9 +18,12 @@ from .pairwise import Points, by_coordinate, gram_tile
 TOLERANCE = 1e-3
 # Below this, whole numbers are taken to be exact, and equal numbers to have been equal.
 _TRUSTED = 2.0**20
+_GOLDEN = np.uint32(0x9E3779B9)
+# Enough that a narrow kernel's rows meet their neighbours.
+CENTRES = 2**18
 
 
-def too_coarse(kernel: Kernel, x: Points, u: Points, centres: int = 4096) -> Bool[Array, ""]:
+def too_coarse(kernel: Kernel, x: Points, u: Points, centres: int = CENTRES) -> Bool[Array, ""]:
     """Whether rounding may spoil `kernel(x, u)`, by some of its rows and at most `centres`."""
     if x.dtype.itemsize == 8:
         return jnp.array(False)
@@ -40,15 +43,15 @@ def _some(x: Points, count: int) -> Array:
     total = x.shape[0]
     if not jax.export.is_symbolic_dim(total) and total <= count:
         return jnp.arange(total)
-    spread = (np.arange(count, dtype=np.float32) / count * jnp.array(total)).astype(jnp.int32)
+    # Equal steps through sorted points would never pick two neighbours.
+    fractions = jnp.arange(count, dtype=jnp.uint32) * _GOLDEN >> 8
+    spread = (fractions.astype(x.dtype) * 2.0**-24 * jnp.array(total)).astype(jnp.int32)
     return jnp.append(spread, jnp.abs(x).max(1).argmax())
 
 
 def nudged(x: Points, places: Array) -> Points:
     """Each coordinate moved by one unit, up or down as a hash of it says."""
     bits, trusted = lax.bitcast_convert_type(x, jnp.uint32), jnp.abs(x) < _TRUSTED
-    mixed = (bits + jnp.where(trusted, 0, places.astype(jnp.uint32)[:, None])) * np.uint32(
-        0x9E3779B9
-    )
+    mixed = (bits + jnp.where(trusted, 0, places.astype(jnp.uint32)[:, None])) * _GOLDEN
     moved = lax.bitcast_convert_type(jnp.where(mixed >> 31 == 1, bits + 1, bits - 1), x.dtype)
     return jnp.where(trusted & (x == jnp.round(x)), x, moved)

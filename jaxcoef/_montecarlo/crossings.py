@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, Literal, jaxprs_in_params, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, jaxprs_in_params, primitives
 from jaxtyping import Array, Float
 
 from .._core.placement import on_any_mesh
@@ -25,9 +25,10 @@ from .._kernels.algebra import Kernel
 from .._sampling.problem import Problem, draw
 from .._sampling.rows import Row
 
-_JUMPS = {"gt", "ge", "lt", "le", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin"}
-_JUMPS |= {"atan2"}
-_KINKS = {"abs", "max", "min", "clamp", "sort", "top_k", "reduce_max", "reduce_min", "sqrt"}
+# Operations that are not smooth. Even one with only a kink can make a jump, as in `z / abs(z)`.
+_SUSPECTS = {"gt", "ge", "lt", "le", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin"}
+_SUSPECTS |= {"abs", "max", "min", "clamp", "sort", "top_k", "reduce_max", "reduce_min", "atan2"}
+_SUSPECTS |= {"sqrt", "rsqrt", "is_finite", "bitcast_convert_type"}
 # Each parameter moves away from 0 by up to this fraction, for at most this many samples.
 _STEP, _SAMPLES = 0.02, 2**14
 # By bytes per number: the rounds of the search, and the least jump beside the usual value.
@@ -122,10 +123,10 @@ def _path(parts: Integrand, moving: tuple[bool, ...], least: Any) -> Callable[[A
 def _jumps(probe: _Probe, moving: tuple[bool, ...], parts: Integrand) -> Array:
     """Whether any sample's values jump along the path. A jump keeps its size as the search closes
     in on it, and the change in anything continuous shrinks."""
-    suspects = _JUMPS | _KINKS if probe.moved else _JUMPS
-    jaxpr = jax.make_jaxpr(probe.__call__)(parts, np.int32(0)).jaxpr
-    if not _reached(jaxpr, [*moving, False], suspects)[0]:
+    program = jax.make_jaxpr(probe.__call__)(parts, np.int32(0))
+    if not _reached(program.jaxpr, [*moving, False])[0]:
         return jnp.array(False)
+    evaluate = jaxpr_as_fun(_without_rejection(program))
     numbers = sum(leaf.size for leaf, m in zip(jax.tree.leaves(parts), moving, strict=True) if m)
     samples = jnp.arange(min(max(2**22 // numbers, 256), _SAMPLES), dtype=jnp.int32)
     quarters = np.linspace(0, 1, 5, dtype=probe.dtype)
@@ -133,7 +134,7 @@ def _jumps(probe: _Probe, moving: tuple[bool, ...], parts: Integrand) -> Array:
     def values(number: Array, places: Array) -> Array:
         # A parameter near 0 gives no scale, so every other sample moves it as if it were 1.
         along = _path(parts, moving, number // 20 % 2)
-        return jax.vmap(lambda s: probe(along(s), number))(places)
+        return jax.vmap(lambda s: evaluate(*jax.tree.leaves(along(s)), number)[0])(places)
 
     def close_in(state: tuple, _: None) -> tuple[tuple, Array]:
         starts, length = state
@@ -153,8 +154,31 @@ def _jumps(probe: _Probe, moving: tuple[bool, ...], parts: Integrand) -> Array:
     ).any()
 
 
-def _reached(jaxpr: Jaxpr, moving: list[bool], suspects: set[str]) -> tuple[bool, list[bool]]:
-    """Whether a moving input reaches one of these operations, and which outputs it reaches."""
+def _without_rejection(program: ClosedJaxpr) -> ClosedJaxpr:
+    """With a smooth stand-in for each gamma draw. Such a draw jumps when it rejects another
+    proposal, but JAX differentiates its distribution instead, which is right."""
+
+    def stand_in(key: Array, shape: Array, log_space: bool, **_: Any) -> Array:
+        normal = jnp.vectorize(partial(jax.random.normal, dtype=shape.dtype))(key)
+        logarithm = jnp.log(shape) + normal / jnp.sqrt(shape)
+        return logarithm if log_space else jnp.exp(logarithm)
+
+    def rewritten(equation: Any) -> Any:
+        if equation.primitive is primitives.jit_p:
+            inner = _without_rejection(equation.params["jaxpr"])
+            return equation.replace(params=equation.params | {"jaxpr": inner})
+        if equation.primitive is not primitives.random_gamma_p:
+            return equation
+        inputs = (jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars)
+        (call,) = jax.make_jaxpr(jax.jit(partial(stand_in, **equation.params)))(*inputs).eqns
+        return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+    equations = [rewritten(equation) for equation in program.eqns]
+    return ClosedJaxpr(program.jaxpr.replace(eqns=equations), program.consts)
+
+
+def _reached(jaxpr: Jaxpr, moving: list[bool]) -> tuple[bool, list[bool]]:
+    """Whether a moving input reaches a suspect operation, and which outputs it reaches."""
     moved = {variable for variable, m in zip(jaxpr.invars, moving, strict=True) if m}
 
     def are_moved(atoms: Any) -> list[bool]:
@@ -165,13 +189,13 @@ def _reached(jaxpr: Jaxpr, moving: list[bool], suspects: set[str]) -> tuple[bool
         if equation.primitive is primitives.convert_element_type_p:
             source, result = (v.aval.dtype for v in (*equation.invars, *equation.outvars))
             return jnp.issubdtype(source, jnp.floating) and jnp.issubdtype(result, jnp.integer)
-        return equation.primitive.name in suspects
+        return equation.primitive.name in _SUSPECTS
 
     for equation in jaxpr.eqns:
         if not any(inputs := are_moved(equation.invars)):
             continue
         if equation.primitive is primitives.jit_p:
-            found, outputs = _reached(equation.params["jaxpr"].jaxpr, inputs, suspects)
+            found, outputs = _reached(equation.params["jaxpr"].jaxpr, inputs)
         else:
             inside = (e for inner in jaxprs_in_params(equation.params) for e in operations(inner))
             found = is_suspect(equation) or any(map(is_suspect, inside))

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from numpy.polynomial import legendre
 
 from .._core.checks import is_traced
-from .._core.numerics import nonzero
+from .._core.numerics import nonzero, norm
 from .._sampling.laws import CubeImage
 from .rule import Rule, Target, image, shells_of, tabulated
 
@@ -42,7 +42,8 @@ def _candidates(
 
     edges = jnp.asarray(graded_edges(panels, deep=True), cuts.dtype)
     # The quick rule has two groups, with different panels and orders.
-    groups = gauss_panels(graded_edges(31), 10), gauss_panels(graded_edges(38), 9)
+    coarse = graded_edges(31)
+    groups = gauss_panels(coarse, 10), gauss_panels(graded_edges(38), 9)
     units, weights = zip(
         jnp.array(np.concatenate(groups, 1), cuts.dtype),
         gauss_panels(edges, ORDER),
@@ -52,15 +53,32 @@ def _candidates(
     # One evaluation for all three, since compiling the user's functions takes longest.
     x = image(law, jnp.concatenate([unit.ravel() for unit in units]))
     ends = np.cumsum([unit.size for unit in units])[:-1]
-    short, plain, cut = map(
-        Rule.of, jnp.split(x, ends), weights, jnp.split(tabulated(target, x), ends)
-    )
+    shells = [None] + [shells_of(unit[..., None]) for unit in units[1:]]
+    values = jnp.split(tabulated(target, x), ends)
+    short, plain, cut = map(Rule.of, jnp.split(x, ends), weights, values, shells)
     null = jnp.asarray(legendre.legval(legendre.leggauss(ORDER)[0], np.eye(ORDER)[-1]), cuts.dtype)
-    plain, cut = (
-        rule._replace(shells=shells_of(unit[..., None]), null=null)
-        for rule, unit in zip((plain, cut), units[1:], strict=True)
-    )
-    return short._replace(stands_in=_alike(short, cut)), plain, cut, _alike(plain, cut)
+    plain, cut = plain._replace(null=null), cut._replace(null=null)
+
+    def unseen(rule: Rule, edges: Array) -> Array:
+        """The L2 norm of what the first group's panels miss of the target. Means alone would
+        hide a small feature that rises as much as it falls."""
+        values = rule.target[: rule.weights.shape[1]].reshape(len(edges) - 1, -1)
+        missed = _interpolated(edges, values, units[2][0]) - cut.target[:, 0]
+        missed = lax.stop_gradient(missed * jnp.sqrt(cut.weights[0]))
+        return jnp.where(_alike(rule, cut), norm(missed), jnp.inf)
+
+    short = short._replace(unseen=unseen(short, jnp.asarray(coarse, cuts.dtype)))
+    return short, plain, cut, ~cut.doubts(cut.size, unseen(plain, edges), 0.0)
+
+
+def _interpolated(edges: Array, values: Float[Array, "panels order"], unit: Array) -> Array:
+    """At these places, each panel's polynomial through the values at its Gauss nodes."""
+    nodes = (legendre.leggauss(values.shape[1])[0].astype(edges.dtype) + 1) / 2
+    panel = jnp.clip(jnp.searchsorted(edges, unit) - 1, 0, len(values) - 1)
+    place = ((unit - edges[panel]) / nonzero(jnp.diff(edges))[panel])[:, None, None]
+    own = np.eye(len(nodes), dtype=bool)[None]
+    factors = (place - nodes[None, None]) / np.where(own, 1, nodes[:, None] - nodes)
+    return (jnp.where(own, 1, factors).prod(-1) * values[panel]).sum(1)
 
 
 def _alike(rule: Rule, reference: Rule) -> Array:

@@ -60,13 +60,19 @@ class Rule(NamedTuple):
     shells: Bool[Array, "2 groups n"] | None = None
     # Within each panel of a Gauss rule, the factors that take a polynomial's integral to 0.
     null: Float[Array, " order"] | None = None
-    # For a quick rule: whether it sees all that the full one sees of the target and the law.
-    stands_in: Bool[Array, ""] | None = None
+    # For a quick rule: the L2 norm of what the full one sees of the target and it does not.
+    unseen: Float[Array, ""] | None = None
+    # The number of independent draws, if the nodes were picked from such.
+    draws: Float[Array, ""] | None = None
 
     @classmethod
     def of(
         cls, points: Array, weights: Array, target: Array, shells: Array | None = None
     ) -> "Rule":
+        if shells is not None:
+            # The last nodes can round onto the edge of the law, where a target may be infinite.
+            is_lost = shells[0] & ~jnp.isfinite(target).reshape(weights.shape)
+            weights, target = jnp.where(is_lost, 0, weights), jnp.where(is_lost.ravel(), 0, target)
         size = norm(lax.stop_gradient(target * jnp.sqrt(weights / len(weights)).ravel()))
         return cls(points, weights, target[:, None], size, shells)
 
@@ -87,6 +93,13 @@ class Rule(NamedTuple):
         if self.null is not None:
             panels = squares.reshape(-1, len(self.null), len(unit)) * self.null[None, :, None]
             missed += 3 * jnp.sqrt(jnp.square(panels.sum(1)).sum(0))
+        if self.draws is not None:
+            # A few groups can agree by luck, but never beat the variance of the draws.
+            groups = len(self.weights)
+            fourths = (jnp.square(squares) / nonzero(self.weights)[..., None]).sum((0, 1))
+            variance = (groups * fourths - total**2) / self.draws
+            excess = variance - groups * lax.stop_gradient(sums).var(1, ddof=1)
+            missed = jnp.hypot(missed, jnp.sqrt(jnp.maximum(excess, 0)))
         shortfall = missed / nonzero(jnp.sqrt(total + missed) + jnp.sqrt(total))
         return Norms(by_group, unit * shortfall / math.sqrt(len(self.weights)))
 
@@ -106,8 +119,11 @@ def integrate(rules: tuple[Rule, ...], norms: Callable[..., Norms]) -> Norms:
         return quick
     first, second = quick.by_group.T
     agree = ~(jnp.abs(first - second) > _SMOOTH[first.dtype.itemsize] * first)
+    assert rules[0].unseen is not None
+    # Norms add in squares, so this much changes an error by under 1e-4.
+    is_blind = rules[0].doubts(first, jnp.nan_to_num(rules[0].unseen, nan=jnp.inf), 0.01)
     return lax.cond(
-        any_in_batch(~(agree & rules[0].stands_in)),
+        any_in_batch(~agree | is_blind),
         lambda: norms(1),
         lambda: Norms(first[:, None], quick.unresolved),
     )

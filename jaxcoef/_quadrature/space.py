@@ -81,7 +81,8 @@ def sampler_rule(law: Law, target: Target, count: int, dtype: np.dtype) -> tuple
     # A quarter of the nodes go to the target's extremes, and a quarter to the tails, equally many
     # for each doubling of their depth.
     extreme = _unit_mean(_excess(values, each, 0.01)) + _unit_mean(_excess(values, each, 0.1))
-    scores = jnp.take_along_axis(extreme, order, 1) / 2 + np.array(
+    extreme += _unit_mean(_off_trend(x, values, each))
+    scores = jnp.take_along_axis(extreme, order, 1) / 3 + np.array(
         [2 + 1 / depth / np.mean(1 / depth)], dtype
     )
     ranks, weights = _systematic(scores, each)
@@ -89,7 +90,8 @@ def sampler_rule(law: Law, target: Target, count: int, dtype: np.dtype) -> tuple
     depths = jnp.asarray(depth)[ranks]
     shells = jnp.stack([depths <= 4, (depths > 4) & (depths <= 64)])
     x = draws(law, numbers)
-    return Rule.of(x, _unit_sum(weights), tabulated(target, x), shells), jnp.array(True)
+    rule = Rule.of(x, _unit_sum(weights), tabulated(target, x), shells)
+    return rule._replace(draws=jnp.array(_GROUPS * pool, dtype)), jnp.array(True)
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
@@ -151,9 +153,14 @@ def _from_cube(
         tails, lambda: _into_tails(pool, tails, law.dim), lambda: (pool, jnp.ones_like(pool))
     )
     masses = slopes.prod(-1)
-    values = lax.stop_gradient(tabulated(target, image(law, unit))).reshape(masses.shape)
-    scores = _unit_mean(_excess(values, each, 0.01) * masses)
-    peaked = jnp.square(scores).mean() > _GROUPS * each / _FEWEST_NODES
+    x = lax.stop_gradient(image(law, unit))
+    values = lax.stop_gradient(tabulated(target, x)).reshape(masses.shape)
+    extremes, strays = _unit_mean(_excess(values, each, 0.01) * masses), _off_trend(x, values, each)
+    is_rare = jnp.square(extremes).mean() > _GROUPS * each / _FEWEST_NODES
+    # In the tails every target leaves its trend, and the nodes go there anyway.
+    has_strays = (strays * (masses > 0.1)).any()
+    peaked = is_rare | has_strays
+    scores = is_rare * extremes + has_strays * _unit_mean(strays * masses)
     picks, weights = _half_and_half(scores, each)
     picks = jnp.where(peaked, picks, jnp.arange(each)[None])
     weights = jnp.where(peaked, weights, 1) * jnp.take_along_axis(masses, picks, 1)
@@ -219,8 +226,32 @@ def _residual(
 def _excess(values: Pool, each: int, share: float) -> Pool:
     """The square of how far each value lies past the quantiles of the first ones at this share."""
     low, high = jnp.quantile(values[:, :each], jnp.array([share, 1 - share], values.dtype))
-    excess = jnp.nan_to_num(values - jnp.clip(values, low, high))
+    excess = jnp.nan_to_num(values - jnp.clip(values, low, high), posinf=0, neginf=0)
     return jnp.square(excess / nonzero(jnp.abs(excess).max()))
+
+
+def _off_trend(x: Float[Array, "groups*pool d"], values: Pool, each: int) -> Pool:
+    """The square of how far each value strays from a quartic trend, past what is usual."""
+    usual = x.reshape(*values.shape, -1)[0, :each]
+    middle = usual.mean(0)
+    spread = nonzero(jnp.abs(usual - middle[None]).mean(0))
+    directions = np.random.default_rng(0).normal(size=(x.shape[1], 64)) / math.sqrt(x.shape[1])
+
+    def terms(point: Array) -> Array:
+        z = (point - middle) / spread
+        z = z / jnp.hypot(z, 6)
+        ridges = (0.5 + matmul(z, directions.astype(x.dtype))) ** 4
+        return jnp.hstack([1, ridges, *(z[:32] ** power for power in (1, 2, 3))])
+
+    values = jnp.nan_to_num(values - values[0, :each].mean(), posinf=0, neginf=0)
+    # A tall feature must not bend the trend.
+    low, high = jnp.quantile(values[0, :each], jnp.array([0.05, 0.95], x.dtype))
+    tamed = jnp.clip(values[0, :each], 2 * low - high, 2 * high - low)
+    trend = jnp.linalg.lstsq(jax.vmap(terms)(usual), tamed)[0]
+    strays = jnp.abs(values - tabulated(lambda p: matmul(terms(p), trend), x).reshape(values.shape))
+    # A trend is worst in the corners, and is never better than rounding.
+    least = 16 * jnp.quantile(strays[:, :each], 0.95) + 1e-3 * (high - low)
+    return jnp.square(jnp.maximum(strays - least, 0) / nonzero(strays.max()))
 
 
 def _half_and_half(scores: Pool, count: int) -> tuple[Int[Array, "groups count"], Array]:

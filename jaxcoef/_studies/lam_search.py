@@ -1,5 +1,6 @@
 """A grid of `lam` that holds the best one at every size, found by a short sweep."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +10,19 @@ import numpy as np
 from .._core import checks
 from .._fitting.positive import kernel_scale
 from .._sampling.problem import Problem, sample, staged
+from .._solvers.base import Solver
+from . import hosts
+from .grid import make_grid
+from .plan import plan
 
 # The trial and the study have equally many values, so they share their compilation.
-_COLUMNS, REPLICATES = 25, 8
+_COLUMNS, _REPLICATES = 25, 8
 # Decades of `lam / sup|k|**2` to try, by bytes per number. Moments serve the first range.
 _RANGES = {8: [(-9.75, 2.25), (-14.0, -2.0)], 4: [(-6.0, 3.0)]}
 # Decades to keep on either side of the trial's best values.
 _MARGIN = 1.5
+# The longest that a replicate may take, by estimate, in a search below the first range.
+_QUICK_SECONDS = 30.0
 
 
 def limit_scale(key: jax.Array, problem: Problem, dtype: np.dtype) -> float:
@@ -25,24 +32,45 @@ def limit_scale(key: jax.Array, problem: Problem, dtype: np.dtype) -> float:
         return float(kernel_scale(staged(problem, dtype).kernel, sample(key, limit, 512)[0]))
 
 
-def best_grid(
-    trial: Callable[[np.ndarray], list[Any]],
-    is_quick: Callable[[np.ndarray], bool],
-    scale: float,
+def searched_lams(
+    sweep: Callable[..., Any],
+    key: jax.Array,
+    problems: dict[Any, Problem],
+    sizes: Any,
+    solver: Solver | None,
     dtype: np.dtype,
+    max_seconds: float | None,
 ) -> np.ndarray:
-    """`trial(lams)` gives a `Sweep` for each problem. Smaller `lam` are tried if `is_quick`."""
-    # Quarter decades, so that rounding in a scale does not change the grid.
-    unit = np.round(4 * np.log10(scale)) / 4
-    (low, high), *deeper = [(unit + a, unit + b) for a, b in _RANGES[dtype.itemsize]]
-    best = _best(trial, low, high)
+    """One grid for all the problems and sizes. Each trial gets a quarter of `max_seconds`."""
+    options = {"solver": solver, "dtype": dtype, "max_seconds": max_seconds and max_seconds / 4}
+
+    def best_between(low: float, high: float) -> np.ndarray:
+        lams = np.logspace(low, high, _COLUMNS)
+        # A trial's own failures are no news: they mark where the grid must end.
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            trial = sweep(key, problems, sizes, lams, _REPLICATES, progress=False, **options)
+        return np.log10([lams[study.best_column] for study in trial.values()])
+
+    def is_quick(low: float, high: float) -> bool:
+        grid = make_grid(sizes, np.logspace(low, high, _COLUMNS))
+        try:
+            plans = plan(list(problems.values()), grid.sizes, grid.lams, solver, dtype, _REPLICATES)
+        except ValueError:
+            return False
+        pairs = (pair for methods in plans for pair in zip(methods, grid.sizes, strict=True))
+        return sum(method.seconds(size, grid.lams) for method, size in pairs) < _QUICK_SECONDS
+
+    # Hosts may round differently, and all must sweep one grid.
+    scale = hosts.gather(max(limit_scale(key, problem, dtype) for problem in problems.values()))[0]
+    (low, high), *deeper = _in_quarters(np.log10(scale)) + np.array(_RANGES[dtype.itemsize])
+    best = best_between(low, high)
     for floor, ceiling in deeper:
-        if best.min() < low + _MARGIN and is_quick(np.logspace(floor, ceiling, _COLUMNS)):
-            best, low = np.where(best < low + _MARGIN, _best(trial, floor, ceiling), best), floor
-    low, high = np.round(4 * np.array([max(best.min() - _MARGIN, low), best.max() + _MARGIN])) / 4
-    return np.logspace(low, high, _COLUMNS)
+        if (is_low := best < low + _MARGIN).any() and is_quick(floor, ceiling):
+            best, low = np.where(is_low, best_between(floor, ceiling), best), floor
+    low, high = _in_quarters(np.array([max(best.min() - _MARGIN, low), best.max() + _MARGIN]))
+    return hosts.gather(np.logspace(low, high, _COLUMNS))[0]
 
 
-def _best(trial: Callable[[np.ndarray], list[Any]], low: float, high: float) -> np.ndarray:
-    lams = np.logspace(low, high, _COLUMNS)
-    return np.log10([lams[study.best_column] for study in trial(lams)])
+def _in_quarters(decades: np.ndarray) -> np.ndarray:
+    """Rounded, so that a change in the last digits does not change the grid."""
+    return np.round(4 * decades) / 4

@@ -25,15 +25,12 @@ from .checkpoint import opened, stored_lams
 from .collect import Goal, collect
 from .grid import Grid, Lams, make_grid
 from .identity import EDITION, differences, identity
-from .lam_search import REPLICATES, best_grid, limit_scale
+from .lam_search import searched_lams
 from .plan import FLOAT64, plan
 from .result import from_records
 from .resuming import require_comparable, require_same_errors
 from .runner import SOLVER_NAMES, Batch, Runner
 from .storage import Record, Records
-
-# The longest that a replicate may take, by estimate, in a search of smaller lam.
-_QUICK_SECONDS = 30.0
 
 
 def sweep(
@@ -85,8 +82,6 @@ def sweep(
     problems, replicates = _by_name(problem), checks.count("replicates", replicates)
     if rtol is not None:
         rtol = checks.parameter("rtol", rtol, checks.POSITIVE)
-        if not all(map(has_finite_variance, problems.values())):
-            raise ValueError("rtol needs a standard error, and this noise has infinite variance")
     deadline = np.inf
     if max_seconds is not None:
         deadline = started + checks.parameter("max_seconds", max_seconds, checks.POSITIVE)
@@ -97,9 +92,15 @@ def sweep(
 
     # A sweep spreads its replicates itself, whatever mesh or device its arguments were made for.
     with checks.precision(dtype), without_mesh(), hosts.one_plan():
-        key = _uncommitted(checks.random_key(key))
+        with hosts.together():
+            key = _uncommitted(checks.random_key(key))
+            finite = {name: has_finite_variance(p, dtype) for name, p in problems.items()}
+            if rtol is not None and not all(finite.values()):
+                raise ValueError(
+                    "rtol needs a standard error, and this noise has infinite variance"
+                )
         if lams is None and not len(lams := stored_lams(checkpoint)):
-            lams = _searched_lams(key, problems, sizes, solver, dtype)
+            lams = searched_lams(sweep, key, problems, sizes, solver, dtype, max_seconds)
         with hosts.together():
             grid = make_grid(sizes, lams)
             _require_room(replicates, len(problems) * grid.lams.size * (1 + slopes + len(extras)))
@@ -110,8 +111,6 @@ def sweep(
             plans = plan(list(problems.values()), grid.sizes, grid.lams, solver, dtype, share)
         _require_one_study(key, problems, grid, replicates=replicates, rtol=rtol, dtype=dtype)
         runners = [Runner(key, p, grid, dtype, replicates, slopes, tuple(extras)) for p in plans]
-
-        finite = {name: has_finite_variance(p) for name, p in problems.items()}
 
         def describe(batches: list[Batch]) -> Records:
             return {
@@ -138,29 +137,6 @@ def _by_name(problem: Problem | Mapping[Any, Problem]) -> dict[str | None, Probl
     if not problems or len(problems) < len(problem):
         raise ValueError(f"problem must have distinct names, at least one, got {list(problem)}")
     return problems
-
-
-def _searched_lams(
-    key: jax.Array, problems: dict, sizes: Any, solver: Solver | None, dtype: np.dtype
-) -> np.ndarray:
-    def trial(lams: np.ndarray) -> list[Any]:
-        # The trial's own failures are no news: they mark where the grid must end.
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            options: dict[str, Any] = {"solver": solver, "dtype": dtype, "progress": False}
-            return list(sweep(key, problems, sizes, lams, REPLICATES, **options).values())
-
-    def is_quick(lams: np.ndarray) -> bool:
-        grid = make_grid(sizes, lams)
-        try:
-            plans = plan(list(problems.values()), grid.sizes, grid.lams, solver, dtype, REPLICATES)
-        except ValueError:
-            return False
-        pairs = (pair for methods in plans for pair in zip(methods, grid.sizes, strict=True))
-        return sum(method.seconds(size, lams) for method, size in pairs) < _QUICK_SECONDS
-
-    scale = max(limit_scale(key, problem, dtype) for problem in problems.values())
-    # Hosts may round differently, and all must sweep one grid.
-    return hosts.gather(best_grid(trial, is_quick, hosts.gather(scale)[0], dtype))[0]
 
 
 def _uncommitted(key: jax.Array) -> jax.Array:
