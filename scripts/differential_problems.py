@@ -170,7 +170,7 @@ def outcomes(case):
     key, problem, solver = jax.random.key(case.seed), case.problem(case.width), SOLVERS[name]
     x, y = jc.sample(jax.random.fold_in(key, 0), problem, CAPACITY)
     exact = functools.partial(case.brute_force, np.asarray(x, float), np.asarray(y, float))
-    error, slope, scores = exact(0), (exact(1e-4) - exact(-1e-4)) / 2e-4, []
+    error, slope, scores = exact(0), (exact(3e-6) - exact(-3e-6)) / 6e-6, []
 
     def mean(step, solver=solver):
         lam, width = case.lam * jnp.exp(step), case.width * jnp.exp(step)
