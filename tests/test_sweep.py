@@ -179,7 +179,7 @@ def test_failures_are_retried_and_what_remains_is_reported():
 
 
 def test_a_warning_names_the_replicates_that_failed():
-    noise = jc.noise.Sampler(lambda key, x: jnp.where(jax.random.uniform(key) < 0.005, jnp.nan, 0))
+    noise = jc.noise.Sampler(lambda key, x: jnp.where(jax.random.uniform(key) < 0.015, jnp.nan, 0))
     with pytest.warns(RuntimeWarning) as caught:
         study = jc.sweep(KEY, oracles.problem(noise=noise), [20], LAMS, 8)
     failed = np.flatnonzero(~study.ok[:, 0, 0])
