@@ -6,7 +6,7 @@ import matplotlib
 import pytest
 
 # Nearly all of the tests' time is compilation.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # Each worker would otherwise reserve three quarters of a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_enable_x64", True)
