@@ -215,3 +215,30 @@ def test_a_sampler_never_claims_more_than_its_draws_allow():
         study = jc.sweep(KEY, problem, [4], 1.0, 1)
         # About 1049 of the 2**20 draws hit the spike.
         assert study.quadrature_error.item() > 0.9 * study.mean.item() / (2 * 1049**0.5)
+
+
+def test_the_theory_sees_a_small_feature_that_rises_as_much_as_it_falls():
+    def target(x):
+        z = (x[0] - 0.533) / 1e-4
+        return 100 + x[0] + 0.3 * z * jnp.exp(-(z**2) / 2)
+
+    found = theory.regularization_error(jc.Problem(k.Polynomial(1), target), 1e-18)
+    assert found == pytest.approx(0.3 * (1e-4 * np.pi**0.5 / 2) ** 0.5, 1e-4)
+
+
+def test_a_samplers_nodes_are_nearly_as_accurate_as_all_of_its_draws():
+    """A derivative integrates products that change sign, such as these."""
+    zero, law = constant(0, 2), m.Sampler(lambda key: jax.random.normal(key, 2), 2)
+
+    def slope(wave):
+        def error(share):
+            def target(x):
+                return 1 + share * jnp.sin(wave @ x)
+
+            return jc.l2_error(jc.Problem(k.Constant(), target, law), zero)
+
+        return jax.grad(error)(0.0)
+
+    # Each is 0. Independent nodes would give 6e-3.
+    slopes = [slope(wave) for wave in np.random.default_rng(0).normal(0, 2, (12, 2))]
+    assert np.sqrt(np.mean(np.square(slopes))) < 2e-3

@@ -1,5 +1,6 @@
 """Gauss panels on the unit interval, cut wherever the target or the law has a narrow feature."""
 
+import functools
 from functools import partial
 from typing import Any
 
@@ -63,7 +64,7 @@ def _candidates(
         """The L2 norm of what the first group's panels miss of the target. Means alone would
         hide a small feature that rises as much as it falls."""
         values = rule.target[: rule.weights.shape[1]].reshape(len(edges) - 1, -1)
-        missed = _interpolated(edges, values, units[2][0]) - cut.target[:, 0]
+        missed = interpolated(edges, values, units[2][0]) - cut.target[:, 0]
         missed = lax.stop_gradient(missed * jnp.sqrt(cut.weights[0]))
         return jnp.where(_alike(rule, cut), norm(missed), jnp.inf)
 
@@ -71,14 +72,17 @@ def _candidates(
     return short, plain, cut, ~cut.doubts(cut.size, unseen(plain, edges), 0.0)
 
 
-def _interpolated(edges: Array, values: Float[Array, "panels order"], unit: Array) -> Array:
-    """At these places, each panel's polynomial through the values at its Gauss nodes."""
-    nodes = (legendre.leggauss(values.shape[1])[0].astype(edges.dtype) + 1) / 2
-    panel = jnp.clip(jnp.searchsorted(edges, unit) - 1, 0, len(values) - 1)
-    place = ((unit - edges[panel]) / nonzero(jnp.diff(edges))[panel])[:, None, None]
-    own = np.eye(len(nodes), dtype=bool)[None]
-    factors = (place - nodes[None, None]) / np.where(own, 1, nodes[:, None] - nodes)
-    return (jnp.where(own, 1, factors).prod(-1) * values[panel]).sum(1)
+def interpolated(edges: Any, values: Any, unit: Any, xp: Any = jnp) -> Any:
+    """At these places, each panel's polynomial through its row of values at Gauss nodes."""
+    order = values.shape[1]
+    to_powers = np.linalg.inv(np.vander(legendre.leggauss(order)[0])).astype(edges.dtype)
+    panel = xp.clip(xp.searchsorted(edges, unit) - 1, 0, len(values) - 1)
+    widths = xp.diff(edges)
+    place = 2 * (unit - edges[panel]) / xp.where(widths > 0, widths, 1)[panel] - 1
+    # Less their mean, since powers amplify rounding.
+    means = values.mean(1, keepdims=True)
+    powers = ((values - means)[:, None] * to_powers[None]).sum(-1)[panel]
+    return functools.reduce(lambda total, term: total * place + term, powers.T) + means[panel, 0]
 
 
 def _alike(rule: Rule, reference: Rule) -> Array:

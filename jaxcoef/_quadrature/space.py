@@ -73,21 +73,20 @@ def sampler_rule(law: Law, target: Target, count: int, dtype: np.dtype) -> tuple
     # Rank each draw by its most remote coordinate, keeping the side that it lies on.
     low, middle, high = jnp.quantile(x[:1024], jnp.array([0.05, 0.5, 0.95], dtype), axis=0)[:, None]
     scaled = (x - middle) / nonzero(high - low)
-    remote = jnp.take_along_axis(scaled, jnp.abs(scaled).argmax(1)[:, None], 1).reshape(
-        values.shape
-    )
-    order = remote.argsort(1)
-    depth = 1 + np.minimum(np.arange(pool), np.arange(pool)[::-1])
+    remote = jnp.take_along_axis(scaled, jnp.abs(scaled).argmax(1)[:, None], 1)
+    by_rank = 1 + np.minimum(np.arange(pool), np.arange(pool)[::-1])
+    depth = jnp.asarray(by_rank, dtype)[remote.reshape(values.shape).argsort(1).argsort(1)]
     # A quarter of the nodes go to the target's extremes, and a quarter to the tails, equally many
     # for each doubling of their depth.
     extreme = _unit_mean(_excess(values, each, 0.01)) + _unit_mean(_excess(values, each, 0.1))
     extreme += _unit_mean(_off_trend(x, values, each))
-    scores = jnp.take_along_axis(extreme, order, 1) / 3 + np.array(
-        [2 + 1 / depth / np.mean(1 / depth)], dtype
-    )
-    ranks, weights = _systematic(scores, each)
-    numbers = jnp.take_along_axis(order, ranks, 1) + pool * jnp.arange(_GROUPS)[:, None]
-    depths = jnp.asarray(depth)[ranks]
+    scores = extreme / 3 + 2 + _unit_mean(1 / depth)
+    # Each node stands for draws that lie close together, so it has nearly their accuracy.
+    order = _z_order(scaled).reshape(values.shape).argsort(1)
+    ranks, weights = _systematic(jnp.take_along_axis(scores, order, 1), each)
+    picks = jnp.take_along_axis(order, ranks, 1)
+    numbers = picks + pool * jnp.arange(_GROUPS)[:, None]
+    depths = jnp.take_along_axis(depth, picks, 1)
     shells = jnp.stack([depths <= 4, (depths > 4) & (depths <= 64)])
     x = draws(law, numbers)
     rule = Rule.of(x, _unit_sum(weights), tabulated(target, x), shells)
@@ -252,6 +251,14 @@ def _off_trend(x: Float[Array, "groups*pool d"], values: Pool, each: int) -> Poo
     # A trend is worst in the corners, and is never better than rounding.
     least = 16 * jnp.quantile(strays[:, :each], 0.95) + 1e-3 * (high - low)
     return jnp.square(jnp.maximum(strays - least, 0) / nonzero(strays.max()))
+
+
+def _z_order(scaled: Float[Array, "n d"]) -> Int[Array, " n"]:
+    """Each point's place on a curve that fills space: its coordinates' bits, interleaved."""
+    unit, dim = 0.5 + 0.5 * scaled / (0.25 + jnp.abs(scaled)), scaled.shape[1]
+    cells = jnp.minimum(unit * 2**30, 2**30 - 128).astype(jnp.int32)
+    bits = [(cells[:, i % dim] >> (29 - i // dim) & 1) << (29 - i) for i in range(30)]
+    return sum(bits[1:], bits[0])
 
 
 def _half_and_half(scores: Pool, count: int) -> tuple[Int[Array, "groups count"], Array]:

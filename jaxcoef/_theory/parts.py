@@ -1,17 +1,22 @@
 """A fixed law as nodes and weights: few enough for an SVD, and placed to suit the target."""
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.polynomial import legendre
 
 from .._core.hardware import power_of_two
 from .._quadrature.choice import rule_in_space
-from .._quadrature.line import ORDER, SCAN_CELLS, feature_edges, gauss_panels, graded_edges
+from .._quadrature.line import (
+    ORDER,
+    SCAN_CELLS,
+    feature_edges,
+    gauss_panels,
+    graded_edges,
+    interpolated,
+)
 from .._quadrature.rule import Target, image, tabulated
 from .._sampling.laws import CubeImage, Law
 from .host import FLOAT
@@ -23,6 +28,8 @@ MOST_NODES = 8192
 _MIDDLE, _ENDS = 12, 6
 # A panel is cut while its integrals miss the fine rule's by this fraction of their whole size.
 _TOLERANCE = 1e-8
+# It is also cut while its polynomial misses this fraction of the target's variation, in L2.
+_UNSEEN = 1e-6
 
 
 class Part(NamedTuple):
@@ -63,30 +70,36 @@ def _resolved(law: CubeImage, target: Target, edges: np.ndarray) -> np.ndarray:
     cuts = np.asarray(feature_edges(law, target, SCAN_CELLS, FLOAT))
     fine = np.concatenate([edges, cuts, np.linspace(0, 1, 4097)])
     fine = np.unique(fine[(fine >= edges[0]) & (fine <= edges[-1])])
-    exact = _integrals(law, target, fine, ORDER)
+    unit, weights, values = _panels(law, target, fine, ORDER)
+    exact = (values * weights).sum(2).T
     sums, allowed = np.vstack([0 * exact[0], exact.cumsum(0)]), _TOLERANCE * np.abs(exact).sum(0)
+    variation = np.sum((values[1] - exact[:, 1].sum() / weights.sum()) ** 2 * weights)
+    visible = _UNSEEN**2 * variation + 1e-24 * exact[:, 2].sum()
     kept = np.searchsorted(fine, edges)
     while _MIDDLE * len(kept) <= 2 * MOST_NODES:
-        misses = _integrals(law, target, fine[kept], _MIDDLE) - np.diff(sums[kept], axis=0)
-        wrong = (np.abs(misses) > allowed).any(1) & (np.diff(kept) > 1)
+        _, masses, coarse = _panels(law, target, fine[kept], _MIDDLE)
+        misses = (coarse * masses).sum(2).T - np.diff(sums[kept], axis=0)
+        # Integrals alone would hide a small feature that rises as much as it falls.
+        seen = interpolated(fine[kept], coarse[1], unit.ravel(), np)
+        unseen = seen.reshape(unit.shape) - values[1]
+        is_blind = np.add.reduceat((unseen**2 * weights).sum(1), kept[:-1]) > visible
+        wrong = ((np.abs(misses) > allowed).any(1) | is_blind) & (np.diff(kept) > 1)
         if not wrong.any():
             return fine[kept]
         kept = np.union1d(kept, (kept[:-1] + kept[1:])[wrong] // 2)
     raise ValueError(f"the target has too many jumps or spikes for {MOST_NODES} nodes")
 
 
-def _integrals(law: CubeImage, target: Target, edges: np.ndarray, order: int) -> np.ndarray:
+def _panels(law: CubeImage, target: Target, edges: np.ndarray, order: int) -> tuple:
+    """By panel: the nodes, their weights, and there the point, the target and its square."""
+    unit, weights = (part.reshape(-1, order) for part in gauss_panels(edges, order))
     # Padded to a few lengths, so that few programs are compiled.
-    padding = max(2 * power_of_two(len(edges)), 1024) - len(edges)
-    return np.asarray(_by_panel(law, target, np.pad(edges, (0, padding), "edge"), order))[
-        : len(edges) - 1
-    ]
+    padded = np.resize(unit, max(2 * power_of_two(unit.size), 2**16))
+    x, values = (np.asarray(v)[: unit.size].reshape(unit.shape) for v in _at(law, target, padded))
+    return unit, weights, np.stack([x, values, values**2])
 
 
-@partial(jax.jit, static_argnums=3)
-def _by_panel(law: CubeImage, target: Target, edges: jax.Array, order: int) -> jax.Array:
-    """Each panel's integrals of the point, the target and its square."""
-    unit, weights = gauss_panels(edges, order)
+@jax.jit
+def _at(law: CubeImage, target: Target, unit: jax.Array) -> tuple[jax.Array, jax.Array]:
     x = image(law, unit)
-    values = tabulated(target, x)
-    return (jnp.stack([x[:, 0], values, values**2]) * weights).reshape(3, -1, order).sum(2).T
+    return x[:, 0], tabulated(target, x)
