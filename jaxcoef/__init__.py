@@ -1,14 +1,17 @@
 """Coefficient-regularized kernel least squares, for any kernel and for drifting samples."""
 
-from . import kernels, marginals, noise, solvers, theory
+from . import estimators, kernels, marginals, measures, noise, solvers, theory
 from ._core.status import Status
 from ._fitting.fit import fit
 from ._fitting.model import Model
-from ._fitting.positive import keep_positive, lam_floor
+from ._fitting.positive import keep_positive
+from ._fitting.predictor import Predictor
+from ._fitting.scale import lam_floor
 from ._fitting.scores import gcv_error, loo_error
 from ._fitting.select import select
 from ._kernels.gram import gram
-from ._montecarlo.errors import expected_error, l2_error
+from ._montecarlo.expected_error import expected_error
+from ._montecarlo.l2_error import l2_error
 from ._sampling.problem import Problem, sample
 from ._studies.load import load
 from ._studies.result import Comparison, Sweep
@@ -20,9 +23,11 @@ __version__ = "0.2.0"
 __all__ = [
     "Comparison",
     "Model",
+    "Predictor",
     "Problem",
     "Status",
     "Sweep",
+    "estimators",
     "expected_error",
     "fit",
     "gcv_error",
@@ -34,6 +39,7 @@ __all__ = [
     "load",
     "loo_error",
     "marginals",
+    "measures",
     "noise",
     "sample",
     "select",

@@ -1,6 +1,6 @@
 """Built-in kernels. They combine with each other, with numbers and with functions by `+ - *`."""
 
-from ._kernels.algebra import Constant, Custom
+from ._kernels.algebra import Constant, Custom, Kernel
 from ._kernels.finite_rank import FiniteRank, Polynomial, Spectral
 from ._kernels.general import Precomputed, Shifted, Tanh, VariableWidth
 from ._kernels.radial import (
@@ -21,6 +21,7 @@ __all__ = [
     "FiniteRank",
     "Gaussian",
     "Holder",
+    "Kernel",
     "Laplace",
     "Matern",
     "Multiquadric",

@@ -1,5 +1,5 @@
 """Noise laws, all centred. `scale` is a number, or a function of the point."""
 
-from ._sampling.noise import Gaussian, Laplace, LogNormal, Pareto, Sampler, StudentT, Uniform
+from ._sampling.noise import Gaussian, Laplace, LogNormal, Noise, Pareto, Sampler, StudentT, Uniform
 
-__all__ = ["Gaussian", "Laplace", "LogNormal", "Pareto", "Sampler", "StudentT", "Uniform"]
+__all__ = ["Gaussian", "Laplace", "LogNormal", "Noise", "Pareto", "Sampler", "StudentT", "Uniform"]

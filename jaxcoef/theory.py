@@ -3,13 +3,13 @@
 A function that takes a `Problem` takes its `Operators` too, which saves building them again.
 """
 
+from ._fitting.estimators import KernelRidge
 from ._theory.assumptions import assumptions
 from ._theory.bounds import Bounds, HypothesisError
 from ._theory.constants import Constants
 from ._theory.decomposition import Decomposition
 from ._theory.holder import dual_norm, holder_norm
 from ._theory.host import Constant
-from ._theory.kernel_ridge import KernelRidge
 from ._theory.noise_average import NoiseAverage
 from ._theory.operators import Operators
 from ._theory.population import (

@@ -23,9 +23,9 @@ from benchmarks.tools import LAMS, rough, smooth
 
 import jaxcoef as jc
 from jaxcoef._core import checks, hardware
-from jaxcoef._montecarlo import cost
 from jaxcoef._solvers.base import Job
 from jaxcoef._studies import devices, grid, plan, runner
+from jaxcoef._studies.extras import Extras
 from jaxcoef.solvers import Dense, Krylov, LowRank
 
 MEMORY = 84_942_979_072
@@ -66,22 +66,27 @@ def fit(work, size, solver, lams=LAMS, gradient=False):
     job = Job(size, work.dim, dtype, lams.min(), lams=len(lams))
     if isinstance(solver, LowRank):
         solver = solver.prepare(work.builtin, np.outer([0, 1], np.ones(work.dim)), lams)
+    memory = solver.for_job(work.builtin, None, job).memory(job)
 
     def coef(kernel, x, y):
         return jc.fit(kernel, x, y, lams, solver=solver).coef
 
     function = jax.grad(lambda *arguments: coef(*arguments).std()) if gradient else coef
     x, y = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(size, work.dim), (size,)])
-    return Program(function, (work.builtin, x, y), solver.memory(job) + job.result_bytes)
+    return Program(function, (work.builtin, x, y), memory + job.result_bytes)
 
 
 def sweep(work, sizes, lams=LAMS):
     cells, dtype = grid.make_grid(sizes, lams), checks.default_dtype()
-    (methods,) = plan.plan([work.problem()], cells.sizes, cells.lams, None, dtype, 1, widen=False)
-    stages = runner.Runner(jax.random.key(0), methods, cells, dtype, 1000, False, ()).stages()
-    stage, method = stages[-1], methods[-1]
+    arm = plan.Arm(work.problem(), jc.estimators.Tikhonov())
+    plans = plan.plan([arm], cells.sizes, cells.lams, None, dtype, 1, widen=False)
+    stages = runner.Runner(
+        jax.random.key(0), plans, cells, dtype, 1000, Extras.of([], False)
+    ).stages()
+    stage, method = stages[-1], plans[0][-1]
     numbers = np.zeros((devices.slots(stage.lanes), stage.lanes), np.uint32)
-    each = cost.memory(method.problem, method.solver, method.job(max(sizes), cells.lams))
+    job = method.job(max(sizes), cells.lams)
+    each = method.solver.memory(job) + job.result_bytes
     return Program(
         lambda *arguments: devices.in_slots(stage.program, *arguments),
         (stage.arguments, numbers, 1),
@@ -96,9 +101,8 @@ def error_gradient(work, size):
         changed = jc.Problem(kernel, problem.target, problem.marginal, problem.noise)
         return jc.expected_error(jax.random.key(0), changed, size, lam, replicates)
 
-    job = Job(size, work.dim, dtype, np.nan)
-    lanes = min(cost.lanes(problem, Krylov(), job), replicates)
-    admitted = lanes * cost.memory(problem, Krylov(), job)
+    job = Job(size, work.dim, dtype, np.nan, nodes=problem.nodes)
+    admitted = min(Krylov().lanes(job), replicates) * (Krylov().memory(job) + job.result_bytes)
     return Program(jax.grad(error, (0, 1)), (work.builtin, 1e-3), admitted)
 
 

@@ -10,26 +10,48 @@ from pathlib import Path
 import equinox as eqx
 
 import jaxcoef as jc
+from jaxcoef._fitting.predictor import Fitted
 from jaxcoef._fitting.select import Selection
 from jaxcoef._studies.estimate import Estimate, Rate
 from jaxcoef._studies.tune import Tuned
 from jaxcoef.theory import Constant, HypothesisError
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
-MODULES = "", ".kernels", ".marginals", ".noise", ".solvers", ".theory", ".sklearn"
+MODULES = [
+    "",
+    *[
+        ".kernels",
+        ".marginals",
+        ".noise",
+        ".estimators",
+        ".measures",
+        ".solvers",
+        ".theory",
+        ".sklearn",
+    ],
+]
 RESULTS = Estimate, Rate, Selection, Tuned
 # Users call only these on a pytree. Its other methods serve the layers above it.
 PYTREE_METHODS = {
     "Model.__call__",
+    "Model.ok",
     "Model.__getitem__",
     "Model.save",
-    "Model.ok",
     "Model.outputs",
     "LowRank.prepare",
     "Spectral.target",
 }
 INTERNAL = {"Constants.second_moments", "Constants.spectral_target", "Operators.integral"}
-NOT_CONSTRUCTED = jc.Comparison, jc.Model, jc.Status, jc.Sweep, Constant, HypothesisError, *RESULTS
+NOT_CONSTRUCTED = (
+    jc.Comparison,
+    jc.Model,
+    jc.Predictor,
+    jc.Status,
+    jc.Sweep,
+    Constant,
+    HypothesisError,
+    *RESULTS,
+)
 
 
 def signature(name, function):
@@ -54,20 +76,21 @@ def markdown(docstring):
 
 
 def members(cls):
-    for name, member in vars(cls).items():
+    shared = vars(Fitted) if cls is jc.Model else {}
+    for name, member in (shared | vars(cls)).items():
         label = f"{cls.__name__}.{name}"
         is_public = name[0] != "_" and label not in INTERNAL and not issubclass(cls, eqx.Module)
         if is_public or label in PYTREE_METHODS:
             if isinstance(member, property | functools.cached_property):
                 yield f"`{label}`", member.__doc__
-            elif inspect.isfunction(member) and member.__module__ == cls.__module__:
+            elif inspect.isfunction(member) and member.__module__.startswith("jaxcoef"):
                 yield f"`{signature(label, member)}`", member.__doc__
 
 
 def entry(prefix, thing):
     name = thing.__name__
     yield f"### {prefix}{name}"
-    if thing not in NOT_CONSTRUCTED:
+    if thing not in NOT_CONSTRUCTED and not inspect.isabstract(thing):
         function = thing.__init__ if inspect.isclass(thing) else thing
         yield f"`{signature(name, function)}`"
     yield markdown(thing.__doc__)

@@ -3,7 +3,8 @@
 import jax
 
 from jaxcoef._cli.main import main
-from jaxcoef._solvers import golub_kahan, krylov, skeleton
+from jaxcoef._solvers import golub_kahan, skeleton
+from jaxcoef._solvers import krylov_systems as krylov
 
 
 def failures(capsys):
@@ -13,7 +14,7 @@ def failures(capsys):
 
 def test_every_path_passes(capsys):
     assert main(["check"]) == 0
-    assert failures(capsys) == ([], 40)
+    assert failures(capsys) == ([], 42)
 
 
 def test_a_planted_error_fails_the_rows_that_meet_it(capsys, monkeypatch):
@@ -27,10 +28,14 @@ def test_a_planted_error_fails_the_rows_that_meet_it(capsys, monkeypatch):
     def spoilt_growth(state, capacity):
         return grow(state._replace(basis=state.basis * 1.5), capacity)
 
+    def spoilt_skeleton(self, v):
+        # A block of vectors is the skeleton's own check, which would reject it.
+        return times(self, v) * (1 + 1e-3 * (v.ndim == 1))
+
     jax.clear_caches()
     monkeypatch.setattr(krylov, "lanczos", spoilt_lanczos)
     monkeypatch.setattr(golub_kahan, "_grow", spoilt_growth)
-    monkeypatch.setattr(skeleton.Skeleton, "times", lambda self, v: times(self, v) * (1 + 1e-3))
+    monkeypatch.setattr(skeleton.Skeleton, "times", spoilt_skeleton)
     words = "Krylov, stored", "Lanczos", "skeleton", "long run"
     try:
         assert main(["check", "--dtype", "float64", *words]) == 1

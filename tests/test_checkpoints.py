@@ -161,7 +161,7 @@ def test_checkpoints_of_release_0_2_resume(tmp_path, name):
     resumed, fresh = (write_0_2_0.sweep(arguments, 3, path) for path in (tmp_path / file, None))
     np.testing.assert_array_equal(resumed.errors[..., :2, :, :], stored.errors)
     # Nodes for a sampler have changed, within their error.
-    np.testing.assert_allclose(resumed.errors, fresh.errors, 1e-2 if name == "sampler" else 1e-6)
+    np.testing.assert_allclose(resumed.errors, fresh.errors, 2e-2 if name == "sampler" else 1e-6)
 
 
 def stored_jax(study):

@@ -116,7 +116,10 @@ def test_expected_error_over_traced_sizes():
         (lambda p: jc.expected_error(KEY, p, 10, 0.1, 0), "replicates"),
         (lambda p: jc.expected_error(KEY, p, 10, 0.1, 2, max_size=5), "max_size"),
         (lambda p: jax.jit(lambda size: jc.expected_error(KEY, p, size, 0.1, 2))(10), "max_size"),
-        (lambda p: jc.expected_error(KEY, p, 10**7, 0.1, 2), "hours"),
+        (
+            lambda p: jc.expected_error(KEY, oracles.problem(jc.kernels.Laplace()), 10**7, 0.1, 2),
+            "hours",
+        ),
         (lambda p: jc.l2_error(p, jc.fit(SMOOTH, *data(6, 3), 0.1)), "dimensions"),
     ],
 )

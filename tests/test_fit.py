@@ -11,7 +11,8 @@ from scipy.spatial.distance import cdist
 
 import jaxcoef as jc
 from jaxcoef import kernels as k
-from jaxcoef._solvers import krylov, skeleton
+from jaxcoef._solvers import krylov_systems as krylov
+from jaxcoef._solvers import skeleton
 from jaxcoef.solvers import Dense, Krylov, LowRank
 
 EXACT = pytest.mark.parametrize(
@@ -274,7 +275,7 @@ def test_ordinary_input_equals_clean_input():
         ({"kernel": lambda x, u: 1 / (x - u)}, "NaN, infinite"),
         ({"kernel": lambda x, u: 1 / (x - u), "solver": Dense()}, "NaN, infinite"),
         ({"x": np.zeros(10**6), "y": np.zeros(10**6), "solver": Dense()}, "GiB"),
-        ({"x": np.zeros(10**7), "y": np.zeros(10**7)}, "hours.*LowRank"),
+        ({"kernel": k.Laplace(), "x": np.arange(10**7), "y": np.zeros(10**7)}, "hours.*LowRank"),
     ],
 )
 def test_bad_input_is_named(change, message):

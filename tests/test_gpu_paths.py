@@ -121,7 +121,7 @@ def test_a_lone_failure_is_retried_in_one_lane(monkeypatch):
     def first_fails(program, arguments, replicates, lanes):
         batch = jax.tree.map(np.array, run(program, arguments, replicates, lanes))
         calls.append((len(replicates), lanes))
-        batch.status[:1] = jc.Status.OUT_OF_STEPS * (len(replicates) > 1)
+        batch[0].status[:1] = jc.Status.OUT_OF_STEPS * (len(replicates) > 1)
         return batch
 
     monkeypatch.setattr(devices, "run_replicates", first_fails)

@@ -41,7 +41,7 @@ def under_the_cap():
         (lambda: jc.sweep(KEY, jc.Problem(SMOOTH, oracles.wave, nodes=10**9), [8], 1, 1), "4 GiB"),
         (lambda: jc.l2_error(jc.Problem(SMOOTH, oracles.wave, nodes=10**9), fit(8)), "has 4 GiB"),
         (lambda: jc.l2_error(problem, fit(8, lam=many[:30_000])), "has 4 GiB"),
-        (lambda: fit(10**7), "hours"),
+        (lambda: fit(10**7, kernel=rough), "hours"),
         (lambda: jc.sweep(KEY, problem, [2**44 + 1], [0.1], 1), "sizes must be at most"),
         (lambda: fit(50, 4, solver=LowRank()), "up to 3 dimensions"),
         (lambda: fit(50, 3, kernels.Gaussian(0.05), solver=LowRank()), "6400 terms"),

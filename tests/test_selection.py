@@ -43,7 +43,7 @@ def test_rows_of_no_weight_do_not_mislead_gcv():
 def test_a_large_sample_reaches_as_small_a_lam_as_a_small_one(monkeypatch):
     x = data(300)[0]
     small = jc.select(k.Gaussian(0.4), x, np.sin(12 * x), criterion="holdout")
-    monkeypatch.setattr("jaxcoef._fitting.select._LARGEST_DENSE", 100)
+    monkeypatch.setattr("jaxcoef._solvers.auto._LARGEST_FACTORIZED", 100)
     large = jc.select(k.Gaussian(0.4), x, np.sin(12 * x), criterion="holdout")
     assert large.lam == small.lam < 1e-11
 

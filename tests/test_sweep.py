@@ -38,6 +38,7 @@ def with_errors(study, sizes, errors):
         sizes=sizes,
         lams=np.tile(np.arange(1.0, columns + 1), (len(sizes), 1)),
         names=("",) * columns,
+        systematic=np.zeros(errors.shape[1:]),
         group_means=np.zeros((len(sizes), columns, 1)),
         unresolved=np.zeros((len(sizes), columns)),
     )
@@ -147,7 +148,7 @@ def test_low_rank_is_chosen_unasked_and_gives_every_size_in_one_pass():
 
 
 def test_float32_and_lanes_agree_with_float64(study, monkeypatch):
-    monkeypatch.setattr("jaxcoef._montecarlo.cost.lanes", lambda *_: 3)
+    monkeypatch.setattr("jaxcoef.solvers.Solver.lanes", lambda *_: 3)
     single = jc.sweep(KEY, oracles.problem(), SIZES, NAMED, 5, dtype="float32")
     assert single.errors.dtype == np.float32
     np.testing.assert_allclose(single.errors, study.errors, 1e-3)
@@ -198,7 +199,7 @@ def test_running_out_of_memory_halves_the_batch(study, monkeypatch):
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
         return run(program, arguments, replicates, lanes)
 
-    monkeypatch.setattr("jaxcoef._montecarlo.cost.lanes", lambda *_: 4)
+    monkeypatch.setattr("jaxcoef.solvers.Solver.lanes", lambda *_: 4)
     monkeypatch.setattr(devices, "run_replicates", cramped)
     again = jc.sweep(KEY, oracles.problem(), SIZES, NAMED, 5, slopes=True)
     assert set(widths) == {4, 2, 1}

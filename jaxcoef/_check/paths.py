@@ -14,12 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import kernels, marginals, noise
-from .._core import checks, hardware
+from .._core import checks, hardware, tolerances
+from .._core.numerics import fixed_key
+from .._fitting.estimators import KernelRidge
 from .._fitting.fit import fit
 from .._fitting.scores import loo_error
 from .._kernels.algebra import Kernel
 from .._kernels.gram import gram
-from .._montecarlo.errors import expected_error
+from .._montecarlo.expected_error import expected_error
 from .._sampling.problem import Problem, draw, staged
 from .._solvers.base import Solver
 from .._solvers.dense import Dense
@@ -30,8 +32,6 @@ from . import expected
 
 Results = tuple[Any, np.ndarray]
 
-# By bytes per number. These easy problems beat the stated accuracy, and TF32 products would not.
-_ACCURACY = {8: 1e-7, 4: 5e-5}
 _LAMS = 1e-3, 1e-2
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -43,7 +43,7 @@ class Path(NamedTuple):
     tol: float = 0.0
 
     def allowed(self, dtype: np.dtype) -> float:
-        return max(self.tol, _ACCURACY[dtype.itemsize])
+        return max(self.tol, tolerances.SELF_CHECK(dtype))
 
 
 def _bumps(width: Any, shift: float = 0.0, cusp: float | None = None) -> Kernel:
@@ -104,6 +104,13 @@ def _cubic(mu_by_bytes: dict[int, float]) -> Results:
     )
 
 
+def _kernel_ridge() -> Results:
+    (x, y), shape = expected.data(300, 2), (0.2, 0.02, 0.5)
+    matrix, lams = expected.bumps(*shape)(x, x), np.array([1e-2, 1e-1])
+    right = [matrix @ np.linalg.solve(matrix + lam * 300 * np.eye(300), y) for lam in lams]
+    return fit(_bumps(*shape), x, y, lams, estimator=KernelRidge())(x), np.array(right)
+
+
 def _left_out() -> Results:
     x, y = expected.data(40)
     right = expected.left_out(expected.bumps(0.2, 0.1)(x, x), y, _LAMS)
@@ -115,7 +122,7 @@ def _sampling() -> Results:
     # Without float64, JAX has no integer to number the later rows with.
     starts = [0, 2**31 - 2**21] + [2**32 - 64, 2**43] * (dtype.itemsize == 8)
     rows = np.add.outer(starts, np.arange(128)).ravel()
-    key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), 5)
+    key = jax.random.fold_in(fixed_key(), 5)
     drawn = draw(key, staged(_problem(kernels.Constant()), dtype), rows, dtype)
     return jnp.column_stack(drawn), np.column_stack(expected.sample(5, rows))
 
@@ -123,7 +130,7 @@ def _sampling() -> Results:
 def _sweep(solver: Solver) -> Results:
     """The replicates fill one batch of lanes on every device, and part of another."""
     dtype, sizes, shape = checks.default_dtype(), (50, 200), (0.2, 0.1)
-    replicates, key = 4 * jax.local_device_count() + 1, jax.random.key(0, impl="threefry2x32")
+    replicates, key = 4 * jax.local_device_count() + 1, fixed_key()
     with _planned(lanes=4), jax.default_device(hardware.device().platform):
         study = sweep(
             key,
@@ -146,10 +153,10 @@ def _lam_and_width(point: Any, exp: Callable) -> tuple[Any, Any]:
     return 1e-2 * exp(point[0]), 0.25 * exp(point[1])
 
 
-def _fit_derivatives(solver: Solver) -> Results:
+def _fit_derivatives(solver: Any) -> Results:
     """A prediction, its gradient in `lam` and the width, and that gradient's own change."""
     (x, y), origin, direction = expected.data(40), np.zeros(2), np.array([1.0, -0.5])
-    if isinstance(solver, LowRank):
+    if solver.streams:
         solver = solver.prepare(_bumps(0.25, 0.1), x, _LAMS)
 
     def ours(point: jax.Array) -> jax.Array:
@@ -173,7 +180,7 @@ def _fit_derivatives(solver: Solver) -> Results:
 def _error_gradient() -> Results:
     def ours(point: jax.Array) -> jax.Array:
         lam, width = _lam_and_width(point, jnp.exp)
-        key = jax.random.key(0, impl="threefry2x32")
+        key = fixed_key()
         return expected_error(key, _problem(_bumps(width, 0.1)), 40, lam, 3)
 
     def right(point: np.ndarray) -> Any:
@@ -201,6 +208,7 @@ PATHS = [
     _path("Krylov on those features", _cubic, {8: 1e-12, 4: 1e-6}),
     _path("LowRank, smooth, in a plane", _fit, LowRank(), 300, 2, (0.8, 0.1)),
     _path("LowRank, rough", _fit, LowRank(tol=1e-3), 300, 1, (0.2, 0.1, 0.5), tol=1e-3),
+    _path("kernel ridge, by Arnoldi", _kernel_ridge),
     _path("leave-one-out", _left_out),
     _path("sweep in lanes, Krylov", _sweep, Krylov()),
     _path("sweep in lanes, LowRank", _sweep, LowRank()),

@@ -192,3 +192,17 @@ def random_key(key: Any) -> jax.Array:
     elif getattr(key, "dtype", None) == np.uint32 and key.shape == (2,):
         return jax.random.wrap_key_data(key)
     raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), got {key!r}")
+
+
+def box(box: Any) -> tuple[tuple[float, ...], ...]:
+    if not hasattr(box, "__len__") or len(box) != 2:
+        raise ValueError(f"box must be a pair (low, high), got {box!r}")
+    low, high = np.broadcast_arrays(*(parameter("box", side, max_ndim=1) for side in box))
+    require("box's high - low", high - low, POSITIVE)
+    return tuple(np.ravel(low).tolist()), tuple(np.ravel(high).tolist())
+
+
+def box_in(corners: tuple[tuple[float, ...], ...], dim: int) -> Box:
+    if len(corners[0]) not in (1, dim):
+        raise ValueError(f"box has {len(corners[0])} dimensions, but the points have {dim}")
+    return np.resize(corners[0], dim), np.resize(corners[1], dim)

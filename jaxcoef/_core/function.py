@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from .checks import cast
+from .numerics import fixed_key
 from .program import Program, trace
 
 Tree = TypeVar("Tree")
@@ -28,7 +29,7 @@ class Signature:
         kinds = {
             "point": lambda: jax.ShapeDtypeStruct((dim,), dtype),
             "time": lambda: jax.ShapeDtypeStruct((), dtype),
-            "key": lambda: jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32")),
+            "key": lambda: jax.eval_shape(fixed_key),
         }
         return [kinds[kind]() for kind in self.takes]
 
@@ -68,20 +69,24 @@ class Function(eqx.Module):
         return self.body(self.numbers, *arguments)
 
     def staged(self, dim: int, dtype: np.dtype) -> "Function":
-        signature = self.signature
-        try:
-            program, numbers = trace(
-                lambda *arguments: signature.conform(self(*arguments), dim, dtype),
-                *signature.examples(dim, dtype),
-            )
-        except Exception as error:
-            if not _met_a_tracer(error):
-                raise
-            remedy = "write it with jax.numpy, and use jnp.where in place of if"
-            if signature.name == "kernel":
-                remedy += "; or compute its matrix yourself, and pass kernels.Precomputed(matrix)"
-            raise TypeError(f"{signature.name} must be traceable by JAX: {remedy}") from error
-        return Function(numbers, program, signature)
+        def conformed(*arguments: Array) -> Array:
+            return self.signature.conform(self(*arguments), dim, dtype)
+
+        return staged_call(conformed, self.signature, *self.signature.examples(dim, dtype))
+
+
+def staged_call(function: Callable[..., Any], signature: Signature, *examples: Any) -> Function:
+    """A function of arguments like these, as a program and its numbers."""
+    try:
+        program, numbers = trace(function, *examples)
+    except Exception as error:
+        if not _met_a_tracer(error):
+            raise
+        remedy = "write it with jax.numpy, and use jnp.where in place of if"
+        if signature.name == "kernel":
+            remedy += "; or compute its matrix yourself, and pass kernels.Precomputed(matrix)"
+        raise TypeError(f"{signature.name} must be traceable by JAX: {remedy}") from error
+    return Function(numbers, program, signature)
 
 
 def _met_a_tracer(error: BaseException | None) -> bool:
@@ -114,8 +119,13 @@ def wrap(function: Any, signature: Signature) -> Function:
 
 def stage(tree: Tree, dim: int, dtype: np.dtype) -> Tree:
     """Ready a kernel or problem for a compiled call: trace its functions now, cast its numbers."""
-    return jax.tree.map(
-        lambda node: node.staged(dim, dtype) if isinstance(node, Function) else cast(node, dtype),
-        tree,
-        is_leaf=lambda node: isinstance(node, Function),
-    )
+
+    def ready(leaf: Any) -> Any:
+        if isinstance(leaf, Function):
+            return leaf.staged(dim, dtype)
+        if not eqx.is_array_like(leaf):
+            raise TypeError(f"a field that holds {leaf!r} must be declared eqx.field(static=True)")
+        is_index = eqx.is_array(leaf) and not eqx.is_inexact_array(leaf)
+        return leaf if is_index else cast(leaf, dtype)
+
+    return jax.tree.map(ready, tree, is_leaf=lambda node: isinstance(node, Function))

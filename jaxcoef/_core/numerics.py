@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -20,6 +21,11 @@ def einsum(subscripts: str, *operands: Any) -> Array:
 def _precision(*operands: Any) -> str:
     # The setting means nothing for float64, yet "highest" costs jax 0.12 its fast CPU products.
     return "default" if jnp.result_type(*operands) == jnp.float64 else "highest"
+
+
+def fixed_key(seed: Any = 0) -> Array:
+    """A key that does not depend on the user's choice of generator."""
+    return jax.random.key(seed, impl="threefry2x32")
 
 
 def poison(value: Array, ok: Any) -> Array:

@@ -5,10 +5,11 @@ global that the function reads. A `Program` holds the operations alone and takes
 arguments, so equal code compiles once and never sees a stale value.
 """
 
+import dataclasses
 import functools
 import hashlib
+import inspect
 import itertools
-import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -32,10 +33,10 @@ _NO_MESH = jax.sharding.AbstractMesh((), ())
 class Program:
     """Call as `program(numbers, *arguments)`, with the numbers that `trace` returned."""
 
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        self._jaxpr = jaxpr
+    def __init__(self, jaxpr: Jaxpr, outputs: Any) -> None:
+        self._jaxpr, self._outputs = jaxpr, outputs
         self._structure = _structure(jaxpr, _is_lifted)
-        self._key = self._structure, _derivative_rules(jaxpr, _ORDERS)
+        self._key = self._structure, outputs, _derivative_rules(jaxpr, _ORDERS)
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -60,8 +61,7 @@ class Program:
 
     def digest(self) -> str:
         """A hash of the operations that is the same in every process."""
-        text = re.sub(r" at 0x[0-9a-f]+| at [^']*:\d+", "", repr(self._structure))
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
+        return hashlib.sha256(_text(self._structure).encode()).hexdigest()[:16]
 
     def __call__(self, numbers: tuple[Sequence, Sequence], *arguments: Array) -> Array:
         constants, literals = numbers
@@ -73,7 +73,8 @@ class Program:
             typed.append(argument if argument.dtype == aval.dtype else argument.astype(aval.dtype))
 
         def run(constants: Sequence, literals: Sequence, typed: Sequence) -> Array:
-            return jnp.asarray(evaluate(self._jaxpr, constants, typed, literals=iter(literals))[0])
+            values = evaluate(self._jaxpr, constants, typed, literals=iter(literals))
+            return self._outputs.unflatten(map(jnp.asarray, values))
 
         return as_traced(run, [v.aval for v in self._jaxpr.constvars])(constants, literals, typed)
 
@@ -82,7 +83,8 @@ def trace(function: Callable[..., Array], *arguments: Any) -> tuple[Program, tup
     """Split a function of arguments with these shapes into its program and its numbers."""
     # The new lambda defeats JAX's cache of traces.
     with jax.default_matmul_precision("highest"), jax.sharding.use_abstract_mesh(_NO_MESH):
-        closed: Any = jax.make_jaxpr(lambda *arguments: function(*arguments))(*arguments)
+        traced: Any = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)
+        closed, shapes = traced(*arguments)
     _require_indices_in_range(closed.jaxpr)
     literals = [
         np.array(atom.val, atom.aval.dtype)
@@ -91,7 +93,7 @@ def trace(function: Callable[..., Array], *arguments: Any) -> tuple[Program, tup
         if _is_lifted(equation, position)
     ]
     constants = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]
-    return Program(closed.jaxpr), (constants, literals)
+    return Program(closed.jaxpr, jax.tree.structure(shapes)), (constants, literals)
 
 
 def _require_indices_in_range(jaxpr: Jaxpr) -> None:
@@ -161,6 +163,20 @@ def _fingerprint(value: Any) -> Hashable:
         return value.shape, value.dtype, as_numpy(value).tobytes()
     # A custom rule is wrapped anew at each trace. `_derivative_rules` compares what it does.
     return value.debug_info.func_src_info if isinstance(value, WrappedFun) else value
+
+
+def _text(node: Any) -> str:
+    """`repr`, but with no address or path of a file, since those differ between processes."""
+    if type(node) is tuple:
+        return "(" + ", ".join(map(_text, node)) + "," * (len(node) == 1) + ")"
+    if isinstance(node, str):
+        return repr(node.partition(" at ")[0])
+    if inspect.isfunction(node):
+        return f"<function {node.__qualname__}>"
+    if dataclasses.is_dataclass(node) and callable(node):
+        fields = (f"{f.name}={_text(getattr(node, f.name))}" for f in dataclasses.fields(node))
+        return f"{type(node).__qualname__}({', '.join(fields)})"
+    return type(node).__name__ if " at 0x" in repr(node) else repr(node)
 
 
 def operations(jaxpr: Jaxpr) -> Iterator[Any]:

@@ -37,8 +37,9 @@ _ADVICE = {
         "the kernel, the data, the target or a schedule gave a NaN, infinite or invalid value"
     ),
     Status.BELOW_PRECISION: (
-        "lam is too small for this dtype at the kernel's scale; raise lam, or use float64 "
-        "(jax.config.update('jax_enable_x64', True)) if this was float32"
+        "lam is too small for this dtype at the kernel's scale, or too near a pole of kernel "
+        "ridge; raise lam, or if this was float32, use float64 "
+        "(jax.config.update('jax_enable_x64', True))"
     ),
     Status.OUT_OF_STEPS: "Krylov ran out of steps; raise lam or max_steps, or use solvers.Dense()",
     Status.OUTSIDE_BOX: "a point lies outside LowRank's box; widen box or use solvers.Krylov()",

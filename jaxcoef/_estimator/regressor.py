@@ -11,7 +11,7 @@ from .._core import checks
 from .._core.function import stage
 from .._kernels.algebra import Kernel, as_kernel
 from .._kernels.general import Precomputed
-from .._kernels.gram import gram_product
+from .._kernels.operator import Tiled
 from .._kernels.radial import Gaussian
 from . import search
 
@@ -108,7 +108,7 @@ class CoefficientRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             return X[:, self.centres_[:, 0].astype(int)] @ self.dual_coef_ + self.intercept_
         with jax.enable_x64(True):
             points = map(search.padded, [(X - self._offset) / self._scale, self.centres_])
-            values = gram_product(self._kernel, *points, search.padded(self.dual_coef_, "constant"))
+            values = Tiled(self._kernel, *points).times(search.padded(self.dual_coef_, "constant"))
         return np.asarray(values)[: len(X)] + self.intercept_
 
     def __getstate__(self) -> dict[str, Any]:

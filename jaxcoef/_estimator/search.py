@@ -7,14 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.spatial.distance import pdist
 
+from .._core import hardware
 from .._core.status import raise_if_failed
+from .._fitting.arguments import Arguments
+from .._fitting.estimators import Tikhonov
+from .._fitting.fit import fit_with
 from .._fitting.scores import spectral_influence
 from .._kernels.algebra import Kernel
-from .._kernels.gram import gram_product
-from .._solvers.base import Data, Job
-from .._solvers.default import admit
+from .._kernels.operator import Tiled
+from .._sampling.source import Data
+from .._solvers.auto import AutoSolver
+from .._solvers.base import Job
 from .._solvers.dense import DenseRidge
-from .._solvers.krylov import Krylov
 
 # Multiples of the median distance between points, and of the kernel's mean square.
 WIDTHS = 2.0 ** np.arange(-7, 4)
@@ -125,7 +129,7 @@ def _diagnose(
     lams = lams * jnp.where(relative & (norm > 0), norm**2, 1)
     influence, root = spectral_influence(system)(lams), columns * data.size
     coef = influence.solution * columns[None, None] / jnp.sqrt(lams)[:, None, None]
-    probed = gram_product(kernel, probes, data.x, coef.reshape(-1, len(root)).T)
+    probed = Tiled(kernel, probes, data.x).times(coef.reshape(-1, len(root)).T)
     residual, left_out = (r / root[None, None] for r in (influence.residual, influence.left_out()))
     status = system.status(norm, lams)
     return (
@@ -141,15 +145,12 @@ def _diagnose(
 
 def large_fit(kernel: Kernel, table: Table, lam: float) -> np.ndarray:
     """The coefficients at one `lam`, without a dense factorization."""
-    job = Job(len(table.x), table.x.shape[1], np.dtype(float), lam, table.y.shape[1])
+    job = Job.of(len(table.x), table.x.shape[1], np.dtype(float), lam, outputs=table.y.shape[1])
+    given = Arguments(kernel, table.x, table.y, np.asarray(lam), table.weights, job.size, job)
     # Recomputing a matrix of over 4 GiB is slower than storing it, and leaves room for the user.
-    solver = Krylov(store=None if job.size**2 <= 2**29 else False)
-    admit(solver, job._replace(smallest_lam=max(lam, 1e-8)))
-    coef, status = _large_fit(kernel, table.data(), np.array([lam]), solver)
-    raise_if_failed(status, lam)
-    return np.asarray(coef)[0, :, : job.size].T
-
-
-@jax.jit
-def _large_fit(kernel: Kernel, data: Data, lam: jax.Array, solver: Krylov) -> tuple:
-    return solver.solve(kernel, data, lam)[:2]
+    here = hardware.current()
+    with hardware.planned_for(here._replace(memory=min(here.memory, 2**34))):
+        auto = AutoSolver(None, kernel, given.source, job)
+        model = fit_with(auto, Tikhonov(), given, repeats=True)
+    raise_if_failed(model.status, lam)
+    return np.asarray(model.coef)

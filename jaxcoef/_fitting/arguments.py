@@ -12,8 +12,9 @@ from .._core.function import stage
 from .._core.hardware import require_memory
 from .._core.status import Status, flag
 from .._kernels.algebra import Kernel, KernelLike, as_kernel
+from .._sampling.source import Given
 from .._solvers.base import Job
-from .._solvers.default import smallest
+from .estimators import Estimator
 
 
 class Arguments(NamedTuple):
@@ -31,6 +32,16 @@ class Arguments(NamedTuple):
     def traced(self) -> tuple:
         """What a compiled call takes."""
         return self[:-1]
+
+    @property
+    def source(self) -> Given:
+        return Given(self.x, self.y, self.weights, self.size)
+
+    def staged(self, estimator: Estimator) -> Estimator:
+        """The estimator, ready for the rows that count."""
+        return estimator.staged(
+            self.job if estimator.takes_padding else self.job._replace(size=self.size)
+        )
 
     @classmethod
     def checked(
@@ -60,7 +71,7 @@ class Arguments(NamedTuple):
                 )
             checks.require("weights", counted(weights), checks.NON_NEGATIVE)
             weights = checks.cast(weights.ravel(), dtype)
-        job = Job(rows, x.shape[1], dtype, smallest(lam), outputs=y.size // rows, lams=lam.size)
+        job = Job.of(rows, x.shape[1], dtype, lam, outputs=y.size // rows)
         require_memory(job.result_bytes, "a result for each lam", "pass lam in parts")
         kernel = stage(as_kernel(kernel), job.dim, dtype)
         kernel.require_points(*2 * [counted(x)])
@@ -68,7 +79,7 @@ class Arguments(NamedTuple):
         return cls(kernel, x, y, lam, weights, size, job)
 
 
-def screen(lam: Array, size: Array | int, capacity: int) -> tuple[Array, Array]:
+def checked_lam(lam: Array, size: Array | int, capacity: int) -> tuple[Array, Array]:
     """The status of arguments that were traced, and so unchecked, and a `lam` safe to solve for."""
     valid = checks.POSITIVE.contains(lam) & (size >= 1) & (size <= capacity)
     # The tangent passes through, so that a failure can poison it.

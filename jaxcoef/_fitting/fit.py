@@ -1,24 +1,28 @@
-"""Fitting the estimator to given data."""
+"""Fitting an estimator to given data."""
 
-from collections.abc import Callable
+import math
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax import lax
 from jaxtyping import Array
 
-from .._core import checks
-from .._core.numerics import poison
+from .._core.numerics import nonzero, norm, poison
 from .._core.placement import on_any_mesh, on_device_of_data
 from .._core.status import Status, first_failure, flag, raise_if_failed
 from .._kernels.algebra import Kernel, KernelLike
-from .._solvers.base import Data, Solver
-from .._solvers.default import admit, fallback, resolve, unless_too_fine
-from .._solvers.low_rank import LowRank, range_of
+from .._sampling.source import Given, Sample
+from .._solvers.auto import AutoSolver
+from .._solvers.base import Solver
+from .._solvers.derivative import Lams
+from .._solvers.fits import Fit, OverCentres
 from .._solvers.series import Series
-from .arguments import Arguments, screen
+from .arguments import Arguments, checked_lam
+from .estimators import Estimator, as_estimator, at_one_point
 from .model import Model, with_series
+from .predictor import Fitted, Predictor
 
 
 @on_device_of_data
@@ -31,7 +35,8 @@ def fit(
     weights: Any = None,
     size: Any = None,
     solver: Solver | None = None,
-) -> Model:
+    estimator: Any = None,
+) -> Any:
     """Minimize `mean(weights * (K @ coef - y)**2) + lam * T * sum(coef**2)` for every `lam`.
 
     Args:
@@ -43,11 +48,14 @@ def fit(
         weights: non-negative, of shape `(T,)`.
         size: fit the first `size` rows, with `T = size`. It may be traced, so `vmap` can run
             over it. Later rows are ignored, whatever they hold, and their `coef` is zero.
-        solver: one of `jaxcoef.solvers`. The default goes by shapes and the kernel's type.
+        solver: one of `jaxcoef.solvers`. By default, the quickest that is accurate.
+        estimator: one of `jaxcoef.estimators`, or a JAX function `(x, y, lams) -> predict`, where
+            `predict(points)` has shape `(len(lams), len(points))`. The default is the one above.
 
     Returns:
-        A `Model`. A solve that cannot reach its accuracy raises a `ValueError`; in compiled
-        code it has `ok == False`, and NaN in its values and derivatives.
+        A `Model`, or a `Predictor` if the estimator gives no coefficients. A solve that cannot
+        reach its accuracy raises a `ValueError`; in compiled code it has `ok == False`, and NaN in
+        its values and derivatives.
 
     Example:
         >>> import jaxcoef as jc
@@ -56,64 +64,80 @@ def fit(
         48.0
     """
     given = Arguments.checked(kernel, x, y, lam, weights, size)
-    second = fallback(solver, given.kernel, given.job)
-    solver = resolve(solver, given.kernel, given.job)
-    admit(solver, given.job, beside=given.job.result_bytes)
-    if isinstance(solver, LowRank):
-        is_traced = checks.is_traced(given.x, given.size)
-        support = None if is_traced else range_of(np.asarray(given.x)[: given.size])
-        solver = solver.prepared(given.kernel, support, given.job, exact_coef=True)
-    model = refining(
-        lambda solver: with_series(*_fit(*given.traced, solver, second)), solver, given.kernel
-    )
+    estimator = given.staged(as_estimator(estimator, size))
+    auto = estimator.auto_solver(solver, given.kernel, given.source, given.job)
+    model = fit_with(auto, estimator, given)
     raise_if_failed(model.status, given.lam)
     return model
 
 
-def refining(call: Callable[[Solver], Any], solver: Solver, kernel: Kernel) -> Any:
-    """Call with more and more terms while an eager result's `status` misses `LowRank`'s `tol`."""
-    result = call(solver)
-    while (
-        isinstance(solver, LowRank)
-        and not checks.is_traced(result.status)
-        and (np.asarray(result.status) == Status.ABOVE_TOLERANCE).any()
-        and (finer := solver.refined(kernel))
-    ):
-        solver, result = finer, call(finer)
-    return result
+def fit_with(
+    auto: AutoSolver, estimator: Estimator, given: Arguments, repeats: bool = False
+) -> Any:
+    """For a staged estimator. A failure is left in the status."""
+
+    def call(solver: Solver) -> Fitted:
+        model, series = _fit(repeats, estimator, solver, auto.kernel, *given.traced[1:])
+        return with_series(model, series) if series else model
+
+    return auto.run(call)
 
 
-@jax.jit
+@partial(jax.jit, static_argnums=0)
 @on_any_mesh
 def _fit(
+    repeats: bool,
+    estimator: Estimator,
+    solver: Solver,
     kernel: Kernel,
     x: Array,
     y: Array,
     lam: Array,
     weights: Array | None,
     size: Array,
-    solver: Solver,
-    second: Solver | None,
-) -> tuple[Model, Series | None]:
-    data = Data(x, y.reshape(len(y), -1), weights, size)
-    status, safe_lam = screen(lam.ravel(), size, len(x))
-    solution = solver.solve(kernel, data, safe_lam)
-    if second:
-        solution = unless_too_fine(
-            solution, solution.status, lambda: second.solve(kernel, data, safe_lam)
+) -> tuple[Any, Series | None]:
+    source = Given(x, y, weights, size, repeats)
+    status, lams = checked_lam(lam.ravel(), size, len(x))
+    solver = solver.set_up(kernel, source)
+
+    def fit_by(solver: Solver) -> tuple[Sample, Fit]:
+        sums = source.total(
+            lambda block: solver.sums(block, estimator.power), solver.block_rows(1), 0, size, True
         )
-    status = first_failure(
-        status,
-        data.status(kernel),
-        solution.status,
-        flag(~jnp.isfinite(solution.coef).all((1, 2)), Status.NOT_FINITE),
-    )
-    model = Model(
-        coef=poison(solution.coef, status == 0).swapaxes(1, 2).reshape(lam.shape + y.shape),
-        centres=data.x,
-        kernel=kernel,
-        status=status.reshape(lam.shape),
-        approximation=solution.approximation.reshape(lam.shape),
-        shortcut=solution.shortcut,
-    )
-    return model, solution.series
+        sample = Sample(kernel, source, size, sums, wants_coef=True)
+        return sample, estimator.fit(sample, lams, solver)
+
+    sample, fit = fit_by(solver)
+    data, approximation = sample.whole(), jnp.zeros_like(lams)
+    status = first_failure(status, data.status(kernel), fit.status)
+    if estimate := solver.approximation:
+        fitted, rival = (f(data.x) for f in (fit, fit_by(estimate.rival)[1]))
+        residual = _mean_size(
+            fitted.reshape(-1, *data.y.shape) - data.y[None], data.row_weights, size
+        )
+        missed = estimate.missed_in_fitted(sample, lams, estimator.power, residual)
+        change, whole = (_mean_size(v, data.counted, size) for v in (fitted - rival, fitted))
+        approximation = lax.stop_gradient((change + missed) / nonzero(whole))
+        status = first_failure(status, flag(approximation > estimate.tol, Status.ABOVE_TOLERANCE))
+    approximation = approximation.reshape(lam.shape)
+
+    if not isinstance(fit, OverCentres):
+        shape = (len(lams), data.y.shape[1]) if data.y.shape[1] > 1 else lams.shape
+        function = at_one_point(fit, source.dim, source.dtype, shape)
+        columns = jnp.arange(math.prod(shape)).reshape(lam.shape + y.shape[1:])
+        status = first_failure(status, _unless_finite(fit(data.x[:1])))
+        return Predictor(function, columns, data.x, status.reshape(lam.shape), approximation), None
+    status = first_failure(status, _unless_finite(fit.coef))
+    coef = poison(fit.coef, status == 0).swapaxes(1, 2).reshape(*lam.shape, -1, *y.shape[1:])
+    status = status.reshape(lam.shape)
+    return Model(coef, fit.centres, fit.kernel, status, approximation, fit.shortcut), fit.series
+
+
+def _mean_size(values: Array, weights: Array, size: Array) -> Lams:
+    """For each `lam`, the root mean square over the rows, with the outputs together."""
+    values = values.reshape(len(values), len(weights), -1) * weights[None, :, None]
+    return norm(values.reshape(len(values), -1)) / jnp.sqrt(size.astype(values.dtype))
+
+
+def _unless_finite(values: Array) -> Array:
+    return flag(~jnp.isfinite(values.reshape(len(values), -1)).all(1), Status.NOT_FINITE)

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,23 +9,22 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from .._core import checks
-from .._core.hardware import require_memory
 from .._core.numerics import poison
-from .._core.placement import on_any_mesh, on_device_of_data
-from .._core.status import Status, first_failure, flag, raise_if_failed
-from .._core.transforms import any_in_batch
+from .._core.placement import on_any_mesh
+from .._core.status import Status, first_failure, flag
 from .._kernels.algebra import Kernel
-from .._kernels.gram import Points, gram_product, unless_coarse
+from .._kernels.gram import Points, unless_coarse
+from .._solvers.fits import Nodes, OverCentres
 from .._solvers.series import ChebyshevSeries, Series, Shortcut
 from .._solvers.shortcut import OwnFeatures, Pickled
 from . import model_file
+from .predictor import Fitted
 
 
-class Model(eqx.Module):
+class Model(Fitted):
     """`f(x) = sum(coef[j] * kernel(x, centres[j]))`, for each `lam`. Made by `fit`.
 
     Attributes:
@@ -52,40 +50,13 @@ class Model(eqx.Module):
         return id(self)
 
     @property
-    def ok(self) -> Bool[Array, "*lam"]:
-        """Whether each fit met its tolerance."""
-        return self.status == 0
-
-    @property
     def outputs(self) -> tuple[int, ...]:
         """`y.shape[1:]`."""
         return self.coef.shape[self.status.ndim + 1 :]
 
-    @on_device_of_data
-    def __call__(self, x_new: Any) -> Float[Array, "..."]:
-        """Predict at points of shape `(n, d)`, or `(n,)` in one dimension.
-
-        One point, a number in one dimension and of shape `(d,)` in more, gives no axis `n`.
-        """
-        x_new, dim = checks.real_array("x_new", x_new), self.centres.shape[-1]
-        if x_new.shape == ((dim,) if dim > 1 else ()):
-            return self(x_new.reshape(1, dim)).squeeze(self.status.ndim)
-        x_new, dtype = checks.points("x_new", x_new), np.dtype(self.centres.dtype)
-        if x_new.shape[1] != dim:
-            raise ValueError(
-                f"x_new has shape {x_new.shape}, but the model was fitted on points of shape "
-                f"{self.centres.shape[-2:]}"
-            )
-        checks.require_resolved("x_new", x_new, dtype, beside=self.centres)
-        if not jax.export.is_symbolic_dim(x_new.shape[0]):
-            numbers = len(x_new) * (self.coef.size // self.centres.shape[-2])
-            require_memory(numbers * dtype.itemsize, "predicting x_new", "pass it in parts")
-        self.kernel.require_points(x_new, self.centres)
-        values, status = in_own_precision(
-            self, lambda: predict(self, series_of(self), checks.cast(x_new, dtype)), x_new
-        )
-        raise_if_failed(status, what="the prediction")
-        return values
+    def predictions(self, x: Points) -> tuple[Array, Array | None]:
+        self.kernel.require_points(x, self.centres)
+        return predict(self, series_of(self), x)
 
     def __getitem__(self, index: Any) -> "Model":
         """The fits at these places in `lam`, indexed as `lam` itself would be.
@@ -103,7 +74,7 @@ class Model(eqx.Module):
             members, places = divmod(_places(shape, entries), math.prod(shape[stacked:]))
         else:
             members, places = map(_places, (shape[:stacked], shape[stacked:]), sides)
-        return in_own_precision(self, lambda: _take(self, members, places, paired), index)
+        return self.in_own_precision(lambda: _take(self, members, places, paired), index)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write one `.npz` file, atomically and with no pickle. `jaxcoef.load` reads it.
@@ -144,16 +115,6 @@ def series_of(model: Model) -> Series | None:
         series = _series(model)
     with_series(model, series)
     return series
-
-
-def in_own_precision(model: Model, compute: Callable[[], Any], *inputs: Any) -> Any:
-    """A float64 model from a driver stays float64 when JAX's default is not, by giving NumPy."""
-    if model.centres.dtype.itemsize <= checks.default_dtype().itemsize:
-        return compute()
-    if checks.is_traced(inputs):
-        raise TypeError("to trace a float64 model, set jax.config.update('jax_enable_x64', True)")
-    with jax.enable_x64(True), jax.core.eval_context():
-        return jax.device_get(compute())
 
 
 def _columns(model: Model) -> Float[Array, "T functions"]:
@@ -210,20 +171,7 @@ def predict(model: Model, series: Series | None, x: Points) -> tuple[Array, Arra
     if model.centres.ndim > 2:
         # A stack of models, as `vmap(fit)` returns.
         return jax.vmap(predict, (0, 0, None))(model, series, x)
-
-    def from_centres() -> Array:
-        return gram_product(model.kernel, x, model.centres, _columns(model))
-
-    if series is None:
-        values = from_centres()
-    else:
-        covered, fast = series.covers(x), series(x)
-        values = lax.cond(
-            any_in_batch(~covered),
-            lambda: jnp.where(covered[:, None], fast, from_centres()),
-            lambda: fast,
-        )
-    values = values.reshape(x.shape[0], *model.status.shape, *model.outputs)
-    values = poison(jnp.moveaxis(values, 0, model.status.ndim), model.ok)
+    fit = OverCentres(model.kernel, model.centres, _columns(model).T, series=series)
+    values = model.arranged(fit.at(Nodes(x)))
     # The fit has checked the centres' own surroundings, so a few of them are enough.
     return unless_coarse(values, model.kernel, x, model.centres, 64)

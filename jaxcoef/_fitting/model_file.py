@@ -10,20 +10,18 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .._core import checks
+from .._core import checks, tolerances
 from .._core.files import atomically
 from .._core.function import Function, stage
 from .._core.program import as_numpy
 from .._kernels.algebra import Kernel, KernelLike, as_kernel
-from .._kernels.gram import gram_product
+from .._kernels.operator import Tiled
 from .._solvers.chebyshev import Chebyshev
 from .._solvers.expansion import Expansion
 from .._solvers.series import Series, Shortcut
 
 FORMAT_VERSION = 1
 VERSION_ENTRY = "model_format_version"
-# How far another device may round a kernel's values differently, by bytes per number.
-_ROUNDING = {8: 1e-10, 4: 1e-4}
 
 Fields = dict[str, Any]
 
@@ -92,7 +90,7 @@ def _evidence(kernel: Kernel, points: np.ndarray, centres: np.ndarray) -> Fields
     """Sums of the kernel's values over every centre, and its code and numbers."""
     weights = np.cos(np.arange(len(centres))[:, None] ** 2 * np.array([0.0, 1.0, 2.0, 3.0]))
     with checks.precision(centres.dtype):
-        values = np.asarray(gram_product(kernel, points, centres, weights.astype(centres.dtype)))
+        values = np.asarray(Tiled(kernel, points, centres).times(weights.astype(centres.dtype)))
     return {
         # Far from the centres, a kernel may be much larger than among them.
         "values": tuple(np.split(values, 2)),
@@ -109,7 +107,7 @@ def _agree(found: np.ndarray, saved: np.ndarray) -> bool:
     if saved.dtype.kind != "f":
         return np.array_equal(found, saved)
     size = np.abs(saved[np.isfinite(saved)]).max(initial=0)
-    tolerance = _ROUNDING[max(saved.dtype.itemsize, 4)] * size
+    tolerance = tolerances.OTHER_DEVICE(saved.dtype) * size
     return np.allclose(found, saved, 0, tolerance, equal_nan=True)
 
 

@@ -6,23 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from .._core import checks
-from .._core.function import stage
-from .._core.numerics import nonzero, underflow
-from .._core.placement import on_any_mesh, on_device_of_data
-from .._kernels.algebra import Kernel, KernelLike, as_kernel
-from .._kernels.gram import Points, gram_matrix
+from .._core.numerics import underflow
 
 if TYPE_CHECKING:
     import optax
 
 # A longer step down, added to the parameter, could round it to zero.
 _LONGEST_STEP = 10.0
-# The least `lam / sup|k|**2` that is always served, by bytes per number.
-_ALWAYS_SERVED = {8: 1e-12, 4: 1e-6}
 
 
 def keep_positive(
@@ -92,39 +84,3 @@ def _lowest_step(parameter: Array) -> Array:
 
 def _limited(params: Any, steps: Any) -> Any:
     return jax.tree.map(lambda p, step: jnp.maximum(step, _lowest_step(p)), params, steps)
-
-
-@on_device_of_data
-def lam_floor(kernel: KernelLike, x: Any) -> Float[Array, ""]:
-    """The smallest `lam` that `fit` always serves: `1e-12 * sup|k|**2`, or `1e-6` in float32.
-
-    To train `lam`, add a positive parameter to this floor. It follows the kernel's scale as that
-    is trained too. The supremum is taken over the extreme points of `x` and 512 others.
-
-    Example:
-        >>> import jaxcoef as jc, numpy as np
-        >>> x = np.linspace(0, 1, 50, dtype=np.float32)
-        >>> f"{jc.lam_floor(10 * jc.kernels.Gaussian(0.2), x):.1e}"
-        '1.0e-04'
-    """
-    x = checks.points("x", x)
-    checks.require("x", x, checks.FINITE)
-    dtype = checks.working_dtype(x)
-    kernel = stage(as_kernel(kernel), x.shape[1], dtype)
-    return _ALWAYS_SERVED[dtype.itemsize] * kernel_scale(kernel, checks.cast(x, dtype))
-
-
-def kernel_scale(kernel: Kernel, x: Points) -> Float[Array, ""]:
-    """`sup|k|**2`, from the extreme points and up to 512 others; 1 for a kernel that is 0."""
-    scale = _largest_square(kernel, x)
-    if not checks.is_traced(scale) and not np.isfinite(scale):
-        raise ValueError("kernel is NaN or infinite at some of the points")
-    return scale
-
-
-@jax.jit
-@on_any_mesh
-def _largest_square(kernel: Kernel, x: Points) -> Float[Array, ""]:
-    spread = np.linspace(0, len(x) - 1, min(len(x), 512), dtype=int)
-    probes = x[jnp.concatenate([spread, x.argmin(0), x.argmax(0)])]
-    return nonzero(jnp.abs(gram_matrix(kernel, probes, probes)).max() ** 2)

@@ -22,13 +22,15 @@ from jaxtyping import Array, Float
 from .._core.numerics import einsum, matmul, nonzero, poison
 from .._core.placement import on_any_mesh, on_device_of_data
 from .._core.status import Status, first_failure, flag, raise_if_failed
-from .._core.transforms import is_perturbed, one_at_a_time_on_cpu, sparse_jvp
+from .._core.tangents import is_perturbed, sparse_jvp
+from .._core.workarounds import one_at_a_time_on_cpu
 from .._kernels.algebra import Kernel, KernelLike
-from .._solvers.base import Data
-from .._solvers.default import admit
+from .._sampling.source import Data
+from .._solvers.auto import admit
 from .._solvers.dense import Dense, DenseRidge
 from .._solvers.derivative import Lams
-from .arguments import Arguments, screen
+from .._solvers.ridge import tikhonov
+from .arguments import Arguments, checked_lam
 
 
 class Influence(NamedTuple):
@@ -92,7 +94,7 @@ def _score(
     criterion: Criterion, kernel: Kernel, x: Array, y: Array, lam: Array, weights: Any, size: Array
 ) -> tuple[Array, Array]:
     data = Data(x, y.reshape(len(y), -1), weights, size)
-    status, safe_lam = screen(lam.ravel(), size, len(x))
+    status, safe_lam = checked_lam(lam.ravel(), size, len(x))
     system = DenseRidge.of(kernel, data)
     score = _derivative(criterion, 0, system, safe_lam)
     status = first_failure(
@@ -110,8 +112,8 @@ def spectral_influence(system: DenseRidge) -> Callable[[Lams], Influence]:
     z = matmul(system.weighted_y(), u)[None]
 
     def at(lam: Lams) -> Influence:
-        lam, singular = lam[:, None, None], s[None, None]
-        kept, passed = lam / (singular**2 + lam), jnp.sqrt(lam) * singular / (singular**2 + lam)
+        gains, lam = tikhonov(s**2, lam[:, None]), lam[:, None, None]
+        kept, passed = lam * gains, jnp.sqrt(lam) * s[None, None] * gains
         coupling = matmul(passed, u.T * vt)
         return Influence(
             residual=einsum("lmj,ij->lmi", kept * z, u),

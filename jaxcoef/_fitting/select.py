@@ -1,31 +1,26 @@
 """Choosing `lam` from the data alone."""
 
-import contextlib
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._core import checks
+from .._core import checks, tolerances
 from .._core.placement import on_device_of_data
+from .._core.status import raise_if_failed
 from .._kernels.algebra import KernelLike
-from .._solvers import moments, operator
+from .._solvers.auto import AutoSolver
 from .._solvers.base import Solver
-from .._solvers.default import require_solver
-from .._solvers.dense import Dense
-from .._solvers.expansion import NotExpandableError
-from .._solvers.krylov import Krylov
-from .._solvers.low_rank import LowRank
 from .arguments import Arguments
-from .fit import fit
+from .estimators import Estimator, Tikhonov, as_estimator
+from .fit import fit_with
 from .model import Model
-from .positive import kernel_scale
+from .scale import lam_scale
 from .scores import gcv_error, loo_error
 
 _SCORES = {"loo": loo_error, "gcv": gcv_error}
-# Beyond this size a factorization takes longer than five fits.
-_LARGEST_DENSE = 4096
 # The longest that one fit may take, by estimate, in a search of smaller lam.
 _PATIENCE_SECONDS = 120
 
@@ -37,7 +32,8 @@ class Selection:
     Attributes:
         lam: the chosen value.
         lams: the grid.
-        scores: the mean squared error of prediction at each of `lams`.
+        scores: the mean squared error of prediction at each of `lams`. It is NaN where a fit
+            on the default grid failed.
         model: the fit of all the data at `lam`. It predicts NumPy arrays, in the dtype of the fit.
         criterion: the criterion that was used.
     """
@@ -66,6 +62,7 @@ def select(
     folds: int = 5,
     holdout: float = 0.2,
     solver: Solver | None = None,
+    estimator: Any = None,
     dtype: Any = np.float64,
 ) -> Selection:
     """Choose `lam` by cross-validation, and fit there.
@@ -80,58 +77,86 @@ def select(
             to "kfold", unless `solver` is `Dense()`.
         folds: for "kfold". The folds are random, with a fixed seed.
         holdout: for "holdout", the fraction of the rows to score on.
-        solver: by default, `LowRank` on a large sample if the kernel allows, and else as in `fit`.
+        solver: as in `fit`, like `estimator`. For an estimator other than the default, "loo" and
+            "gcv" give way to "kfold", and the default grid stops at 1e-9 of its own scale.
         dtype: float64 or float32, whatever JAX's own setting is.
     """
     if criterion not in ("loo", "gcv", "kfold", "holdout"):
         raise ValueError(f"criterion must be 'loo', 'gcv', 'kfold' or 'holdout', got {criterion!r}")
-    require_solver(solver)
-    dtype = checks.driver_dtype(dtype)
+    dtype, estimator = checks.driver_dtype(dtype), as_estimator(estimator)
     with checks.precision(dtype):
         x, y = (np.asarray(checks.real_array(*named), float) for named in (("x", x), ("y", y)))
-        grid = None if lams is None else np.ravel(np.asarray(checks.regularization("lams", lams)))
         given = Arguments.checked(kernel, x, y, 1.0, weights)
-        size, is_automatic = len(x), lams is None and solver is None
-        large = size > _LARGEST_DENSE and not isinstance(solver, Dense)
-        if large and criterion in _SCORES:
-            criterion = "kfold"
-        scale = float(kernel_scale(given.kernel, given.x))
-        if large and solver is None:
-            lowest = _grid(scale, LowRank(), dtype, large) if grid is None else grid
-            with contextlib.suppress(NotExpandableError):
-                solver = LowRank().prepare(given.kernel, given.x, lowest)
+        scale = float(lam_scale(estimator, given.kernel, given.x))
+        fits = checks.count("folds", folds, 2) + 1
 
-        def score(grid: np.ndarray, solver: Solver | None) -> Any:
+        def solver_for(grid: np.ndarray) -> AutoSolver:
+            job = given.job._replace(smallest_lam=grid.min(), lams=len(grid), replicates=fits)
+            return given.staged(estimator).auto_solver(solver, given.kernel, given.source, job)
+
+        if lams is None:
+            grid, auto, *deeper = _default_grids(scale, estimator, dtype, solver_for)
+        else:
+            grid = np.ravel(np.asarray(checks.regularization("lams", lams)))
+            auto, deeper = solver_for(grid), []
+        if criterion in _SCORES and not (auto.factorizes and isinstance(estimator, Tikhonov)):
+            criterion = "kfold"
+
+        def score(grid: np.ndarray, auto: AutoSolver) -> Any:
             if criterion in _SCORES:
                 return _SCORES[criterion](
                     given.kernel, given.x, given.y, grid, weights=given.weights
                 )
-            splits = _folds(size, folds) if criterion == "kfold" else _latest(size, holdout)
-            return _cross_validate(given, grid, splits, solver)
+            splits = _folds(len(x), folds) if criterion == "kfold" else _latest(len(x), holdout)
+            return _cross_validate(
+                given, grid, splits, estimator, auto, skips_failures=lams is None
+            )
 
-        grid = _grid(scale, solver, dtype, large) if grid is None else grid
-        scores = score(grid, solver)
-        if large and is_automatic and np.argmin(scores) == 0:
+        scores = np.asarray(score(grid, auto))
+        if deeper and np.nanargmin(scores) == 0:
             # The quick grid was too short. A kernel that expands takes few steps at any lam.
-            job = given.job._replace(smallest_lam=1e-6 if solver else 1e-12)
-            if Krylov().seconds(job) <= _PATIENCE_SECONDS:
-                grid, solver = _grid(scale, None, dtype, large=False), None
-                scores = score(grid, solver)
-        lam = float(grid[np.argmin(np.asarray(scores))])
-        model = fit(given.kernel, given.x, given.y, lam, weights=given.weights, solver=solver)
-        return Selection(lam, grid, np.asarray(scores), jax.device_get(model), criterion)
+            patient = solver_for(deeper[0])
+            job = patient.job._replace(smallest_lam=1e-6 * scale) if auto.linear else patient.job
+            if patient.choose(job).seconds(job) <= _PATIENCE_SECONDS:
+                grid, auto = deeper[0], patient
+                scores = np.asarray(score(grid, auto))
+        lam = float(grid[np.nanargmin(scores)])
+        model = _fit(given, lam, estimator, auto)
+        raise_if_failed(model.status, lam)
+        return Selection(lam, grid, scores, jax.device_get(model), criterion)
 
 
-def _grid(scale: float, solver: Solver | None, dtype: np.dtype, large: bool) -> np.ndarray:
-    if isinstance(solver, LowRank):
-        floor = 10 * moments.FLOOR[dtype.itemsize]
-    else:
-        floor = max(10 * operator.FLOOR[dtype.itemsize], 1e-8 if large else 1e-12)
-    return scale * np.geomspace(floor, 1, 1 - 4 * round(np.log10(floor)))
+def _default_grids(
+    scale: float, estimator: Estimator, dtype: np.dtype, solver_for: Callable[..., AutoSolver]
+) -> tuple:
+    """A grid and its solver; and if that grid was cut short to save time, the whole one."""
+
+    def down_to(floor: float) -> np.ndarray:
+        return scale * np.geomspace(floor, 1, 1 - 4 * round(np.log10(floor)))
+
+    by_moments = 10 * tolerances.MOMENTS_FLOOR(dtype)
+    least, quick = (
+        (tolerances.ALWAYS_SERVED(dtype), 1e-8) if estimator.power == 2 else (by_moments, 1e-6)
+    )
+    grid, auto = down_to(by_moments), solver_for(down_to(by_moments))
+    if not auto.choose(auto.job).streams:
+        grid = down_to(least if auto.factorizes else max(least, quick))
+        auto = solver_for(grid)
+    return (
+        (grid, auto)
+        if auto.asked or len(grid) == len(down_to(least))
+        else (grid, auto, down_to(least))
+    )
+
+
+def _fit(given: Arguments, lam: Any, estimator: Estimator, auto: AutoSolver) -> Any:
+    job = given.job._replace(lams=np.size(lam))
+    given = given._replace(lam=checks.cast(lam, job.dtype), job=job)
+    return fit_with(auto, given.staged(estimator), given)
 
 
 def _folds(size: int, folds: int) -> list[np.ndarray]:
-    if checks.count("folds", folds, 2) > size:
+    if folds > size:
         raise ValueError(f"folds must be at most the {size} rows, got {folds}")
     return np.array_split(np.random.default_rng(0).permutation(size), folds)
 
@@ -144,7 +169,12 @@ def _latest(size: int, holdout: float) -> list[np.ndarray]:
 
 
 def _cross_validate(
-    given: Arguments, lams: np.ndarray, splits: list[np.ndarray], solver: Solver | None
+    given: Arguments,
+    lams: np.ndarray,
+    splits: list[np.ndarray],
+    estimator: Estimator,
+    auto: AutoSolver,
+    skips_failures: bool,
 ) -> np.ndarray:
     x, y = given.x, given.y
     weights = np.ones(len(x)) if given.weights is None else np.asarray(given.weights)
@@ -155,10 +185,12 @@ def _cross_validate(
         # Every fold has the first one's shapes, so the fit compiles once.
         order = np.append(np.delete(np.arange(len(x)), held), held)[: len(x) - len(splits[-1])]
         chosen = None if given.weights is None else weights[order]
-        size = len(x) - len(held)
-        model = fit(
-            given.kernel, x[order], y[order], lams, weights=chosen, size=size, solver=solver
-        )
+        fold = given._replace(x=x[order], y=y[order], weights=chosen, size=len(x) - len(held))
+        model = _fit(fold, lams, estimator, auto)
+        if not (skips_failures and model.ok.any()):
+            raise_if_failed(model.status, lams)
         squares = np.square(np.asarray(model(x[held])) - y[held]).reshape(len(lams), len(held), -1)
         total += squares.mean(2) @ weights[held]
+    if np.isnan(total).all():
+        raise ValueError("no lam gives finite predictions on every held-out row")
     return total / sum(map(len, splits))

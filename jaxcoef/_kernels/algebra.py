@@ -19,7 +19,10 @@ KernelLike = Callable[[Point, Point], Any]
 
 
 class Kernel(eqx.Module):
-    """A function `k(x, u)` of a point and a centre. It need not be symmetric or positive."""
+    """The base class of kernels. A subclass defines `__call__(x, u)` for a point and a centre.
+
+    A kernel need not be symmetric or positive. One of finite rank may define `rank` and `features`.
+    """
 
     # NumPy then leaves `np.float64(2) * kernel` to `__rmul__`.
     __array_ufunc__ = None

@@ -4,13 +4,12 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core import checks
 from .._core.function import stage
 from .._core.hardware import memory, require_memory, tile_rows
-from .._core.numerics import matmul, poison
+from .._core.numerics import poison
 from .._core.placement import on_any_mesh, on_device_of_data
 from .._core.status import Status, flag, raise_if_failed
 from .._core.transforms import map_rows
@@ -54,12 +53,11 @@ def gram(kernel: KernelLike, x: Any, u: Any = None) -> Float[Array, "n m"]:
 @jax.jit
 def gram_matrix(kernel: Kernel, x: Points, u: Points) -> Float[Array, "n m"]:
     centres = by_coordinate(u)
-    rows = min(_INTERMEDIATE_ENTRIES, memory() // 32) // (len(u) * _entries_per_pair(kernel, x))
-    return map_rows(
-        lambda tile: gram_tile(kernel, tile, centres),
-        x,
-        rows if rows >= len(x) else tile_rows(len(u)),
-    )
+    program = jax.make_jaxpr(gram_tile)(kernel, x, centres)
+    shapes = (getattr(v.aval, "shape", ()) for step in program.eqns for v in step.outvars)
+    if max(map(math.prod, shapes)) <= min(_INTERMEDIATE_ENTRIES, memory() // 32):
+        return gram_tile(kernel, x, centres)
+    return map_rows(lambda tile: gram_tile(kernel, tile, centres), x, tile_rows(len(u)))
 
 
 @jax.jit
@@ -76,25 +74,3 @@ def unless_coarse(
         return values, None
     coarse = too_coarse(kernel, x, u, centres)
     return poison(values, ~coarse), flag(coarse, Status.COARSE_POINTS)
-
-
-@jax.jit
-def gram_product(
-    kernel: Kernel, x: Points, u: Points, coefficients: Float[Array, "m *k"]
-) -> Float[Array, "n *k"]:
-    """`gram(kernel, x, u) @ coefficients`, without ever holding the matrix."""
-    centres = by_coordinate(u)
-    return map_rows(
-        lambda tile: matmul(gram_tile(kernel, tile, centres), coefficients), x, tile_rows(len(u))
-    )
-
-
-def _entries_per_pair(kernel: Kernel, x: Points) -> int:
-    """The size of the kernel's largest intermediate that depends on both of its points."""
-    # Axes of these two prime lengths mark the intermediates that have both.
-    n, m, dim = 101, 103, x.shape[1]
-    jaxpr = jax.make_jaxpr(gram_tile)(
-        kernel, jnp.zeros((n, dim), x.dtype), jnp.zeros((dim, m), x.dtype)
-    )
-    sizes = [math.prod(getattr(v.aval, "shape", ())) for e in jaxpr.eqns for v in e.outvars]
-    return max([1] + [size // (n * m) for size in sizes if size % (n * m) == 0])

@@ -17,7 +17,8 @@ from jax.extend.core import primitives
 from jaxtyping import Array, Float
 
 from .._core.program import bind, evaluate
-from .._core.transforms import once, perturbed_leaves, sparse_jvp
+from .._core.tangents import perturbed_leaves, sparse_jvp
+from .._core.workarounds import materialized
 from .algebra import Kernel, Point, Scalar
 
 Points = Float[Array, "n d"]
@@ -90,7 +91,7 @@ def _tile_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         return sparse_jvp(_tile, primals, tangents)
     unit = jax.tree.map(lambda t: jnp.ones_like(t) if t is moving[0] else t, tangents)
     value = gram_tile(*primals)
-    slope = once(lambda: sparse_jvp(_tile, primals, unit)[1], value.shape, value.dtype)
+    slope = materialized(lambda: sparse_jvp(_tile, primals, unit)[1], value.shape, value.dtype)
     return value, slope * moving[0].astype(slope.dtype)
 
 
@@ -142,7 +143,10 @@ def _by_coordinates(equation: Any, inputs: list) -> list[_Value]:
     if primitive in (primitives.sin_p, primitives.cos_p) and depends_on in (_POINT, _CENTRE):
         output = equation.outvars[0].aval
         return [
-            _Value(once(lambda: bind(equation, arrays)[0], output.shape, output.dtype), depends_on)
+            _Value(
+                materialized(lambda: bind(equation, arrays)[0], output.shape, output.dtype),
+                depends_on,
+            )
         ]
     return [_Value(array, depends_on) for array in _bind(equation, arrays, values)]
 

@@ -10,12 +10,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
+from .._core import tolerances
 from .._core.numerics import norm
 from .algebra import Kernel
 from .pairwise import Points, by_coordinate, gram_tile
 
-# The accuracy that is stated for float32. One unit is at least twice what rounding does.
-TOLERANCE = 1e-3
 # Below this, whole numbers are taken to be exact, and equal numbers to have been equal.
 _TRUSTED = 2.0**20
 _GOLDEN = np.uint32(0x9E3779B9)
@@ -35,7 +34,9 @@ def too_coarse(kernel: Kernel, x: Points, u: Points, centres: int = CENTRES) -> 
     after = gram_tile(kernel, nudged(x[rows], rows), by_coordinate(nudged(u[columns], columns)))
     change = jnp.where(jnp.isfinite(after - before), after - before, 0)
     sizes = norm(before)
-    return (norm(change) > TOLERANCE * jnp.maximum(jnp.maximum(sizes, sizes.mean()), size)).any()
+    # One unit is at least twice what rounding does.
+    allowed = tolerances.ACCURACY(x.dtype) * jnp.maximum(jnp.maximum(sizes, sizes.mean()), size)
+    return (norm(change) > allowed).any()
 
 
 def _some(x: Points, count: int) -> Array:

@@ -18,12 +18,18 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, jaxprs_in_params, primitives
 from jaxtyping import Array, Float
 
+from .._core import tolerances
+from .._core.numerics import fixed_key
 from .._core.placement import on_any_mesh
 from .._core.program import operations
-from .._core.transforms import is_perturbed, perturbed_leaves
+from .._core.tangents import is_perturbed, perturbed_leaves
+from .._fitting.estimators import Estimator, KernelRidge, Tikhonov
 from .._kernels.algebra import Kernel
 from .._sampling.problem import Problem, draw
 from .._sampling.rows import Row
+from .._sampling.source import Drawn, Sample
+from .._solvers.base import Solver
+from .._solvers.fits import Fit, OverCentres
 
 # Operations that are not smooth. Even one with only a kink can make a jump, as in `z / abs(z)`.
 _SUSPECTS = {"gt", "ge", "lt", "le", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin"}
@@ -31,8 +37,6 @@ _SUSPECTS |= {"abs", "max", "min", "clamp", "sort", "top_k", "reduce_max", "redu
 _SUSPECTS |= {"sqrt", "rsqrt", "is_finite", "bitcast_convert_type"}
 # Each parameter moves away from 0 by up to this fraction, for at most this many samples.
 _STEP, _SAMPLES = 0.02, 2**14
-# By bytes per number: the rounds of the search, and the least jump beside the usual value.
-_ROUNDS, _LEAST = {8: 10, 4: 6}, {8: 1e-5, 4: 2e-3}
 
 
 class Integrand(NamedTuple):
@@ -40,7 +44,29 @@ class Integrand(NamedTuple):
 
     problem: Problem
     kernel: Kernel
-    centres: Float[Array, "T d"] | None = None
+    centres: Any = None
+    # A staged estimator that runs a user's code, which may jump too.
+    estimator: Estimator | None = None
+    lams: Any = None
+
+    @property
+    def rows(self) -> int:
+        """Those of each sample that the estimator is tried on."""
+        return getattr(self.estimator, "size", 8) if self.estimator else 1
+
+    def with_estimator(self, estimator: Estimator, lams: Any) -> "Integrand":
+        is_built_in = type(estimator) in (Tikhonov, KernelRidge)
+        return self if is_built_in else self._replace(estimator=estimator, lams=lams)
+
+
+class _Smooth(Solver):
+    """A stand-in with no jump of its own."""
+
+    def solve(self, sample: Sample, lams: Array) -> Fit:
+        data = sample.whole()
+        return OverCentres(sample.kernel, data.x, data.y.T / (len(data.x) * (1 + lams[:, None])))
+
+    kernel_ridge = solve
 
 
 class _Probe(NamedTuple):
@@ -56,14 +82,27 @@ class _Probe(NamedTuple):
             return jax.jvp(
                 lambda s: inner(along(s), number), (self.dtype.type(0),), (self.dtype.type(1),)
             )[1]
-        problem, key = parts.problem, jax.random.key(number, impl="threefry2x32")
+        problem, key = parts.problem, fixed_key(number)
         node = problem.marginal.settled().draw(Row.of(key, number, self.dtype).child(2))
         if parts.centres is None:
             # Early rows, where a drift is strong, and late ones.
             (centre,), y = draw(key, problem, (1 << number % 20)[None] - 1, self.dtype)
         else:
-            centre, y = parts.centres[number % len(parts.centres)], node[:0]
-        return jnp.hstack([centre, y, node, problem.target(node), parts.kernel(node, centre)])
+            centre, y = jnp.asarray(parts.centres)[number % len(parts.centres)], node[:0]
+        values = [centre, y, node, problem.target(node), parts.kernel(node, centre)]
+        if parts.estimator:
+            source = Drawn(key, problem, parts.rows, self.dtype)
+            sample = Sample(parts.kernel, source, jnp.array(parts.rows))
+            points = source.rows(2**20 + jnp.arange(16), 16).x
+            values.append(parts.estimator.fit(sample, parts.lams, _Smooth())(points).ravel())
+        return jnp.hstack(values)
+
+
+def require_slope(problem: Problem, estimator: Estimator, lams: np.ndarray) -> None:
+    """Raise if a derivative in `lam` would miss samples that cross a jump of the estimator."""
+    parts = Integrand(problem, estimator.kernel_for(problem.kernel)).with_estimator(estimator, lams)
+    if parts.estimator:
+        jax.jvp(lambda lams: guarded(lams, parts._replace(lams=lams)), (lams,), (lams,))
 
 
 def guarded(value: Array, parts: Integrand) -> Array:
@@ -128,8 +167,10 @@ def _jumps(probe: _Probe, moving: tuple[bool, ...], parts: Integrand) -> Array:
         return jnp.array(False)
     evaluate = jaxpr_as_fun(_without_rejection(program))
     numbers = sum(leaf.size for leaf, m in zip(jax.tree.leaves(parts), moving, strict=True) if m)
-    samples = jnp.arange(min(max(2**22 // numbers, 256), _SAMPLES), dtype=jnp.int32)
-    quarters = np.linspace(0, 1, 5, dtype=probe.dtype)
+    samples = jnp.arange(
+        max(min(max(2**22 // numbers, 256), _SAMPLES) // parts.rows, 8), dtype=jnp.int32
+    )
+    quarters, least = np.linspace(0, 1, 5, dtype=probe.dtype), tolerances.LEAST_JUMP(probe.dtype)
 
     def values(number: Array, places: Array) -> Array:
         # A parameter near 0 gives no scale, so every other sample moves it as if it were 1.
@@ -142,16 +183,14 @@ def _jumps(probe: _Probe, moving: tuple[bool, ...], parts: Integrand) -> Array:
         found = jnp.where(jnp.isfinite(found).all(1, keepdims=True), found, 0)
         sizes = jnp.abs(found - found.mean((0, 1), keepdims=True)).mean((0, 1), keepdims=True)
         rises = jnp.diff(found, axis=1) / (
-            sizes + _LEAST[probe.dtype.itemsize] * jnp.abs(found).max(1, keepdims=True) + 1e-30
+            sizes + least * jnp.abs(found).max(1, keepdims=True) + 1e-30
         )
         odd = jnp.abs(rises - rises.mean(1, keepdims=True)).max(2)
         return (starts + odd.argmax(1).astype(probe.dtype) * length / 4, length / 4), odd.max(1)
 
     start = jnp.zeros(len(samples), probe.dtype), probe.dtype.type(_STEP)
-    heights = lax.scan(close_in, start, length=_ROUNDS[probe.dtype.itemsize])[1]
-    return (
-        (heights[-1] > _LEAST[probe.dtype.itemsize]) & (heights[-1] > 0.7 * heights[-4:].max(0))
-    ).any()
+    heights = lax.scan(close_in, start, length=tolerances.JUMP_ROUNDS(probe.dtype))[1]
+    return ((heights[-1] > least) & (heights[-1] > 0.7 * heights[-4:].max(0))).any()
 
 
 def _without_rejection(program: ClosedJaxpr) -> ClosedJaxpr:

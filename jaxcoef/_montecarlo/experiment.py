@@ -1,4 +1,4 @@
-"""The errors of one replicate. `expected_error`, `sweep` and `tune` all come here."""
+"""One replicate, from its key to its errors. `expected_error`, `sweep` and `tune` all come here."""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,210 +12,191 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._core.numerics import einsum, nonzero, norm, poison
+from .._core import tolerances
+from .._core.numerics import nonzero, norm, poison
 from .._core.status import Status, first_failure, flag
 from .._core.transforms import map_lanes
-from .._fitting.arguments import screen
-from .._kernels.gram import gram_product
-from .._kernels.rounding import TOLERANCE, nudged, too_coarse
+from .._fitting.arguments import checked_lam
+from .._fitting.estimators import Estimator
+from .._kernels.algebra import Kernel
+from .._kernels.rounding import nudged, too_coarse
 from .._quadrature.choice import Rules, limit_rules
 from .._quadrature.rule import Norms, integrate
-from .._sampling.problem import Problem, draw
-from .._solvers.base import Data, Solver
-from .._solvers.default import unless_too_fine
-from .._solvers.factors import Block, Factors, Sums, accumulate
-from .._solvers.low_rank import LowRank
-from .._solvers.misfit import Misfit
-
-Sizes = Int[Array, " sizes"]
-Grid = Float[Array, "sizes lams"]
+from .._sampling.problem import Problem
+from .._sampling.source import Data, Drawn, Sample, Source
+from .._solvers.base import Solver
+from .._solvers.derivative import Lams
+from .._solvers.fits import Fit, Nodes
+from .measure import Measure, Replicate, recorded
 
 # Beyond this relative uncertainty, a few nodes carry the integral, and it may be far too low.
 _UNRELIABLE = 0.07
 
 
 class Outcome(NamedTuple):
-    error: Grid
+    error: Lams
     # The same by each quadrature group alone, and what they all miss.
     norms: Norms
-    # The estimated effect on the error of `LowRank(tol=...)`.
-    approximation: Grid
-    status: Int[Array, "sizes lams"]
+    # The estimated effect on the error of a solver that approximates.
+    approximation: Lams
+    status: Int[Array, " lams"]
+    extras: dict[str, Lams]
 
 
-class Pilot(NamedTuple):
-    """What a fixed sample shows of every replicate."""
+class Shape(NamedTuple):
+    """What a replicate's program is compiled for."""
 
-    status: Int[Array, ""]
-    # For a rough expansion: its misfit, and the noise's root mean square.
-    misfit: Misfit | None = None
-    noise: Any = None
+    # No size is above this.
+    capacity: int
+    # How many replicates run at once, and so share the device.
+    lanes: int
+    # Reverse-mode derivatives need loops of fixed length, which cost what `capacity` costs.
+    reversible: bool
+
+
+def replicate(
+    experiments: list["Experiment"],
+    key: Array,
+    sizes: Int[Array, " sizes"],
+    lams: Float[Array, "sizes lams"],
+    shape: Shape,
+) -> list[Outcome]:
+    """Draw one sample, and run each experiment on its first rows at each increasing size."""
+    drawn = Drawn(key, experiments[0].problem, shape.capacity, experiments[0].dtype)
+    streaming = [e.solver for e in experiments if e.solver.streams]
+    source = drawn if len(streaming) == len(experiments) else drawn.held()
+
+    def sums(block: Data) -> list:
+        return [experiment.sums(block) for experiment in experiments]
+
+    def outcomes(totals: list, i: Array) -> list[Outcome]:
+        pairs = zip(experiments, totals, strict=True)
+        return [e.outcome(source, total, sizes[i], lams[i], i) for e, total in pairs]
+
+    height = min([solver.block_rows(shape.lanes) for solver in streaming], default=1)
+    return source.at_sizes(sizes, sums, outcomes, height, shape.reversible)
+
+
+def over_replicates(run: Callable[[Array], Any], key: Array, numbers: Int[Array, " lanes"]) -> Any:
+    """`run` on the key of each replicate."""
+    return map_lanes(lambda number: run(jax.random.fold_in(key, number)), numbers)
 
 
 class Experiment(eqx.Module):
-    """A problem and a solver, with all the work that replicates share."""
+    """A problem, an estimator and a solver, with all the work that their replicates share."""
 
     problem: Problem
+    estimator: Estimator
     solver: Solver
     rules: Rules
-    # For `LowRank`: each factorization, and its `phi` at the points of each rule.
-    factors: tuple[Factors, ...]
-    tables: list[list[Float[Array, "nodes rank"]]]
-    # Reverse-mode derivatives need loops of fixed length, which cost what `capacity` costs.
-    reversible: bool = eqx.field(static=True)
-    pilot: Pilot
-    # How many replicates run at once, and so share the device.
-    lanes: int = eqx.field(static=True, default=1)
-    fallback: Solver | None = None
+    # The points of each rule.
+    nodes: list[Nodes]
+    # What a fixed sample shows of every replicate: a status, and the size of the noise.
+    pilot: tuple[Any, Any]
+    # The same with a coarser solver, if this one approximates.
+    rival: "Experiment | None"
+    measures: dict[str, Measure]
 
-    def in_lanes(self, lanes: int) -> "Experiment":
-        return dataclasses.replace(self, lanes=lanes)
+    @classmethod
+    def of(
+        cls, problem: Problem, estimator: Estimator, solver: Solver, rules: Rules
+    ) -> "Experiment":
+        kernel, dtype = estimator.kernel_for(problem.kernel), rules[0].points.dtype
+        solver = solver.set_up(kernel, Drawn(None, problem, 0, dtype))
+        pilot: tuple = np.int8(Status.OK), None
+        if dtype.itemsize < 8 or solver.approximation:
+            pilot = _pilot(problem, kernel, dtype)
 
-    def run(self, key: Array, sizes: Sizes, lams: Grid, capacity: int) -> Outcome:
-        """One sample, fitted at each of the increasing `sizes`, none above `capacity`."""
-        arguments, lams = screen(lams, sizes[:, None], capacity)
-        whole = partial(self.by_sample, key, sizes, capacity, self._whole, lams)
-        if self.factors:
-            result = self.by_moments(key, sizes, capacity, self.sums, self._streamed, lams)
-            norms, approximation, status = (
-                unless_too_fine(result, result[-1], whole) if self.fallback else result
-            )
-        else:
-            norms, approximation, status = whole()
-        error, unreliable = (
-            norms.value,
-            self.rules[-1].doubts(norms.value, norms.uncertainty, _UNRELIABLE),
+        def by(solver: Solver, rival: "Experiment | None") -> "Experiment":
+            nodes = [nodes_for(solver, rule.points) for rule in rules]
+            return cls(problem, estimator, solver, rules, nodes, pilot, rival, {})
+
+        return by(solver, by(solver.approximation.rival, None) if solver.approximation else None)
+
+    def measuring(self, measures: dict[str, Measure], sizes: Any, lams: Any) -> "Experiment":
+        return dataclasses.replace(
+            self,
+            rival=self.rival and self.rival.measuring(measures, sizes, lams),
+            measures={name: m.prepared(self, sizes, lams) for name, m in measures.items()},
         )
+
+    def sums(self, block: Data) -> tuple:
+        """All that it keeps of a block of rows."""
+        return (
+            self.solver.sums(block, self.estimator.power),
+            {name: measure.sums(self, block) for name, measure in self.measures.items()},
+            self.rival and self.rival.sums(block),
+        )
+
+    def outcome(
+        self, source: Source, totals: tuple, size: Array, lams: Lams, row: Array
+    ) -> Outcome:
+        """Fit the first `size` rows, integrate the error, and take the other measures."""
+        arguments, lams = checked_lam(lams, size, source.capacity)
+        sample = Sample(self.estimator.kernel_for(self.problem.kernel), source, size, totals[0])
+        fit = self.estimator.fit(sample, lams, self.solver)
+        norms = self.errors(fit)
+        error, fixed = norms.value, lax.stop_gradient(norms)
+        seen = Replicate(fit, lax.stop_gradient(lams), fixed.value, sample, self, row, None)
+        extras = lax.stop_gradient(recorded(self.measures, seen, totals[1]))
         status = first_failure(
             arguments,
-            self.pilot.status,
-            status,
+            self.pilot[0],
+            fit.status,
             flag(~jnp.isfinite(error), Status.NOT_FINITE),
-            flag(unreliable, Status.UNRESOLVED),
+            flag(self.rules[-1].doubts(error, norms.uncertainty, _UNRELIABLE), Status.UNRESOLVED),
         )
-        if isinstance(self.solver, LowRank):
-            status = self.solver.judged(status, approximation / nonzero(error))
-        return Outcome(poison(error, status == 0), lax.stop_gradient(norms), approximation, status)
+        outcome = Outcome(error, fixed, jnp.zeros_like(lams), status, extras)
+        if self.rival:
+            outcome = self._with_approximation(
+                outcome, self.rival.outcome(source, totals[2], size, lams, row), seen
+            )
+        error, extras = jax.tree.map(partial(poison, ok=outcome.status == 0), (error, extras))
+        return outcome._replace(error=error, extras=extras)
 
-    def _whole(self, data: Data, lam: Array) -> tuple[Norms, Array, Array]:
-        kernel = self.problem.kernel
-        solution = (self.fallback or self.solver).solve(kernel, data, lam)
+    def errors(self, fit: Fit) -> Norms:
+        return integrate(self.rules, lambda i: self.rules[i].errors(fit.at(self.nodes[i])))
 
-        def errors(i: int) -> Norms:
-            rule = self.rules[i]
-            if solution.series:
-                return rule.errors(solution.series(rule.points))
-            return rule.errors(gram_product(kernel, rule.points, data.x, solution.coef[:, 0].T))
-
-        return integrate(self.rules, errors), jnp.zeros_like(lam), solution.status
-
-    def sums(self, x: Array, y: Array, counted: Array) -> list[Sums]:
-        return [f.sums(Block(x, counted[None], (counted * y)[None])) for f in self.factors]
-
-    def _streamed(self, totals: list[Sums], size: Array, lam: Array) -> tuple[Norms, Array, Array]:
-        t, w, status = self.factors[0].solve(totals[0], size, lam)
-        norms = self.errors(self.tables[0], w[:, 0])
-        if self.pilot.misfit is None:
-            return norms, jnp.zeros_like(lam), status
-        _, coarse, coarse_status = self.factors[1].solve(totals[1], size, lam)
-        halving = jnp.abs(norms.value - self.errors(self.tables[1], coarse[:, 0]).value)
-        size = size.astype(lam.dtype)
-        coef = jnp.sqrt(jnp.abs((t * w).sum((1, 2)))) / size
-        unseen = self.pilot.misfit.in_error(size, lam, coef, self.pilot.noise, norms.value)
-        return norms, lax.stop_gradient(halving + unseen), first_failure(status, coarse_status)
-
-    def errors(self, tables: list[Array], weights: Float[Array, "k rank"]) -> Norms:
-        """The errors of combinations of functions that are tabulated at the rules' points."""
-        return integrate(
-            self.rules, lambda i: self.rules[i].errors(einsum("nr,kr->nk", tables[i], weights))
+    def _with_approximation(self, outcome: Outcome, rival: Outcome, seen: Replicate) -> Outcome:
+        """With the estimated error of the approximation, and flagged if that is above `tol`."""
+        estimate, error = self.solver.approximation, seen.error
+        assert estimate
+        power, noise = self.estimator.power, self.pilot[1]
+        missed = estimate.missed_in_error(seen.sample, seen.lams, power, noise, error)
+        approximation = lax.stop_gradient(jnp.abs(error - rival.norms.value) + missed)
+        too_coarse = approximation > estimate.tol * nonzero(error)
+        for name, values in outcome.extras.items():
+            change = jnp.abs(values - rival.extras[name])
+            too_coarse |= change > estimate.tol * jnp.maximum(jnp.abs(values), error)
+        status = first_failure(
+            outcome.status, rival.status, flag(too_coarse, Status.ABOVE_TOLERANCE)
         )
-
-    def by_sample(self, key: Array, sizes: Sizes, capacity: int, use: Callable, inputs: Any) -> Any:
-        """`use(data, input)` at each size, with the whole sample in memory."""
-        x, y = draw(key, self.problem, jnp.arange(capacity), self.dtype)
-
-        def at_size(_: None, row: tuple) -> tuple[None, Any]:
-            return None, use(Data(x, y[:, None], None, row[0]), row[1])
-
-        return _over_sizes(at_size, None, (sizes, inputs))
-
-    def by_moments(
-        self, key: Array, sizes: Sizes, capacity: int, sums: Callable, use: Callable, inputs: Any
-    ) -> Any:
-        """`use(totals, size, input)` at each size, for the totals of `sums(x, y, counted)` over
-        the sample's blocks. One pass serves all sizes."""
-        rows = min(self.factors[0].block_rows(self.lanes), capacity)
-
-        def segment(start: Array, stop: Array) -> Any:
-            def block(number: Array) -> Any:
-                indices = start + number * rows + jnp.arange(rows)
-                x, y = draw(key, self.problem, jnp.minimum(indices, stop - 1), self.dtype)
-                return sums(x, y, (indices < stop).astype(y.dtype))
-
-            length = capacity if self.reversible else stop - start
-            return accumulate(block, -(-length // rows))
-
-        def extend(totals: Any, row: tuple) -> tuple[Any, Any]:
-            totals = jax.tree.map(jnp.add, totals, segment(*row[:2]))
-            return totals, use(totals, *row[1:])
-
-        empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(segment, sizes[0], sizes[0]))
-        return _over_sizes(extend, empty, (jnp.append(0, sizes[:-1]), sizes, inputs))
+        return outcome._replace(approximation=approximation, status=status)
 
     @property
     def dtype(self) -> np.dtype:
         return self.rules[0].points.dtype
 
 
-def _over_sizes(step: Callable, start: Any, rows: tuple) -> Any:
-    # One size needs no `scan`, which before jax 0.12 would lose the solver's second derivatives.
-    if len(rows[0]) > 1:
-        return lax.scan(step, start, rows)[1]
-    output = step(start, jax.tree.map(lambda leaf: leaf[0], rows))[1]
-    return jax.tree.map(lambda leaf: leaf[None], output)
-
-
 def rules_for(problem: Problem, solver: Solver, dtype: np.dtype) -> Rules:
-    return limit_rules(problem, dtype, isinstance(solver, LowRank) and bool(solver.expansions))
+    return limit_rules(problem, dtype, solver.has_smooth_fits)
 
 
-def set_up(problem: Problem, solver: Solver, rules: Rules, reversible: bool) -> Experiment:
-    dtype, factors = rules[0].points.dtype, ()
-    if isinstance(solver, LowRank):
-        factors = solver.factors(problem.kernel, problem.dim, dtype)  # type: ignore[assignment]
-    tables: list = _tables(factors, rules) if factors else []
-    pilot = Pilot(np.int8(Status.OK))  # type: ignore[arg-type]
-    if dtype.itemsize < 8 or len(factors) > 1:
-        pilot = _pilot(problem, factors, dtype)
-    return Experiment(problem, solver, rules, factors, tables, reversible, pilot)
+def nodes_for(solver: Solver, points: Array) -> Nodes:
+    return Nodes(points, _table(solver, points) if solver.streams else None)
 
 
-@jax.jit
-def _tables(factors: tuple[Factors, ...], rules: Rules) -> list[list[Array]]:
-    return [[poison(f.phi(r.points), f.phi.covers(r.points)) for r in rules] for f in factors]
+_table = jax.jit(lambda solver, points: solver.tabulate(points))
 
 
 @partial(jax.jit, static_argnums=2)
-def _pilot(problem: Problem, factors: tuple[Factors, ...], dtype: np.dtype) -> Pilot:
-    problem, factors = lax.stop_gradient((problem, factors))
-    # Early rows, where a drift is strong, and late ones.
-    rows = np.arange(2048) + np.geomspace(1, 2**20, 2048).astype(int) - 1
-    x, y = draw(jax.random.key(0, impl="threefry2x32"), problem, rows, dtype)
-    clean = jax.vmap(problem.target)(x)
-    pilot = Pilot(flag(False, Status.OK))
+def _pilot(problem: Problem, kernel: Kernel, dtype: np.dtype) -> tuple[Array, Array]:
+    problem, kernel = lax.stop_gradient((problem, kernel))
+    data, target = Drawn(None, problem, 0, dtype).pilot(), jax.vmap(problem.target)
+    x, clean, is_coarse = data.x, target(data.x), jnp.array(False)
     if dtype.itemsize < 8:
         # A few points may cross a jump. Most of them must not feel the change.
-        change = jnp.abs(jax.vmap(problem.target)(nudged(x, jnp.asarray(rows))) - clean)
-        is_felt = (change > TOLERANCE * jnp.abs(clean).max()).mean() > 0.1
-        pilot = Pilot(flag(is_felt | too_coarse(problem.kernel, x, x), Status.COARSE_POINTS))
-    if len(factors) > 1:
-        misfit = Misfit.of(problem.kernel, factors[0], x, len(x))
-        pilot = pilot._replace(misfit=misfit, noise=norm(y - clean) / len(y) ** 0.5)
-    return pilot
-
-
-def over_replicates(
-    run: Callable[[Array], Any], key: Array, replicates: Int[Array, " lanes"]
-) -> Any:
-    """`run` on the key of each replicate."""
-    return map_lanes(lambda replicate: run(jax.random.fold_in(key, replicate)), replicates)
+        change = jnp.abs(target(nudged(x, jnp.arange(len(x)))) - clean)
+        is_felt = (change > tolerances.ACCURACY(dtype) * jnp.abs(clean).max()).mean() > 0.1
+        is_coarse = is_felt | too_coarse(kernel, x, x)
+    return flag(is_coarse, Status.COARSE_POINTS), norm(data.y[:, 0] - clean) / len(x) ** 0.5

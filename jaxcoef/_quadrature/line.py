@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 from numpy.polynomial import legendre
 
+from .._core import tolerances
 from .._core.checks import is_traced
 from .._core.numerics import nonzero, norm
 from .._sampling.laws import CubeImage
@@ -21,8 +22,6 @@ ORDER = 8
 SCAN_CELLS, _KEPT = 2**15, 256
 # Each round of refinement cuts this many intervals in four.
 _ROUNDS, _CUT = 5, 128
-# Two rules that agree this well on the target and the law, by bytes per number, are alike.
-_ALIKE = {8: 1e-9, 4: 3e-6}
 
 
 def line_rules(
@@ -97,7 +96,7 @@ def _alike(rule: Rule, reference: Rule) -> Array:
         values = jnp.stack([rule.target[:, 0] / size, place]).reshape(2, *rule.weights.shape)
         return (jnp.vstack([values, values**2]) * rule.weights[None]).sum(-1)
 
-    return (jnp.abs(means(rule) - means(reference)) <= _ALIKE[size.dtype.itemsize]).all()
+    return (jnp.abs(means(rule) - means(reference)) <= tolerances.ALIKE_RULES(size.dtype)).all()
 
 
 @partial(jax.jit, static_argnums=(2, 3))

@@ -14,19 +14,19 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._core import tolerances
 from .._core.hardware import tile_rows
 from .._core.numerics import einsum, nonzero, norm, safe_sqrt
-from .._core.transforms import any_in_batch, map_rows
+from .._core.transforms import map_rows
+from .._core.workarounds import any_in_batch
 from .._kernels.algebra import Point, Scalar
 from .._sampling.laws import CubeImage
 from .._sampling.rows import inside_unit
 
 Target = Callable[[Point], Scalar]
 
-# Where the quick rule's groups agree this well, by bytes per number, the integrand is smooth.
-_SMOOTH = {8: 1e-8, 4: 1e-5}
-# Beside the target's size, an error this small is lost in the accuracy of the fit itself.
-_NEGLIGIBLE = {8: 1e-7, 4: 1e-5}
+# With a relative standard error above this, a value may be 5% off.
+DOUBTFUL = 0.02
 
 
 class Norms(NamedTuple):
@@ -108,7 +108,7 @@ class Rule(NamedTuple):
 
     def doubts(self, value: Array, uncertainty: Array, fraction: float) -> Array:
         """Whether the uncertainty is above this fraction of the value, and matters."""
-        negligible = _NEGLIGIBLE[value.dtype.itemsize] * self.size
+        negligible = tolerances.NEGLIGIBLE_ERROR(value.dtype) * self.size
         return uncertainty > jnp.maximum(fraction * value, negligible)
 
 
@@ -118,7 +118,7 @@ def integrate(rules: tuple[Rule, ...], norms: Callable[..., Norms]) -> Norms:
     if len(rules) == 1:
         return quick
     first, second = quick.by_group.T
-    agree = ~(jnp.abs(first - second) > _SMOOTH[first.dtype.itemsize] * first)
+    agree = ~(jnp.abs(first - second) > tolerances.SMOOTH_INTEGRAND(first.dtype) * first)
     assert rules[0].unseen is not None
     # Norms add in squares, so this much changes an error by under 1e-4.
     is_blind = rules[0].doubts(first, jnp.nan_to_num(rules[0].unseen, nan=jnp.inf), 0.01)

@@ -19,9 +19,10 @@ from jax.scipy.stats import norm as normal
 from jaxtyping import Array, Bool, Float, Int
 from numpy.polynomial import legendre
 
+from .._core import tolerances
 from .._core.checks import is_traced
 from .._core.hardware import power_of_two
-from .._core.numerics import matmul, nonzero, norm
+from .._core.numerics import fixed_key, matmul, nonzero, norm
 from .._sampling.laws import CubeImage, Law, Uniform
 from .._sampling.rows import Row
 from .rule import Rule, Target, image, shells_of, tabulated
@@ -31,10 +32,9 @@ _GROUPS = 8
 _POOL, _POOL_NUMBERS = 32, 2**23
 # The least side of the grid on which a plane is scanned.
 _SIDE = 512
-# The fraction of the target, by bytes per number, that Gauss grids may leave unresolved.
-_RESOLVED = {8: 1e-6, 4: 1e-5}
 # The fewest plain nodes that the target's extreme values may rest on.
 _FEWEST_NODES = 8
+_TALL_SHARE = 0.01
 
 Pool = Float[Array, "groups pool"]
 
@@ -62,7 +62,7 @@ def cube_rule(law: CubeImage, target: Target, count: int, dtype: np.dtype) -> tu
 @partial(jax.jit, static_argnums=(2, 3))
 def sampler_rule(law: Law, target: Target, count: int, dtype: np.dtype) -> tuple[Rule, Array]:
     """The same from draws alone, under a key that no user is likely to sample with."""
-    each, key = count // _GROUPS, jax.random.key(0x5EED5EED, impl="threefry2x32")
+    each, key = count // _GROUPS, fixed_key(0x5EED5EED)
     pool = each * max(min(_POOL, _POOL_NUMBERS // (count * law.dim)), 1)
 
     def draws(law: Law, numbers: Array) -> Array:
@@ -82,7 +82,7 @@ def sampler_rule(law: Law, target: Target, count: int, dtype: np.dtype) -> tuple
     extreme += _unit_mean(_off_trend(x, values, each))
     scores = extreme / 3 + 2 + _unit_mean(1 / depth)
     # Each node stands for draws that lie close together, so it has nearly their accuracy.
-    order = _z_order(scaled).reshape(values.shape).argsort(1)
+    order = z_order(scaled).reshape(values.shape).argsort(1)
     ranks, weights = _systematic(jnp.take_along_axis(scores, order, 1), each)
     picks = jnp.take_along_axis(order, ranks, 1)
     numbers = picks + pool * jnp.arange(_GROUPS)[:, None]
@@ -101,7 +101,7 @@ def _gauss_grids(
 
     No two sides share an order, or a symmetric problem would hide its error.
     """
-    tails = _has_tails(law, target, dtype)
+    tails = has_tails(law, target, dtype)
 
     def warp(t: Array) -> tuple[Array, Array]:
         if isinstance(law, Uniform):
@@ -119,7 +119,7 @@ def _gauss_grids(
     nodes, slopes = warp(axes[:, :, 0])
     unit, weights = jax.vmap(_product)(nodes, slopes * axes[:, :, 1])
     missed = norm(_residual(law, target, warp, order - 8, side, dtype).ravel())
-    return _rule(law, target, unit, weights), tails, missed > _RESOLVED[dtype.itemsize]
+    return _rule(law, target, unit, weights), tails, missed > tolerances.UNRESOLVED_TARGET(dtype)
 
 
 @partial(jax.jit, static_argnums=(4, 5))
@@ -147,7 +147,7 @@ def _on_features(
 def _from_cube(
     law: CubeImage, target: Target, pool: Float[Array, "groups pool d"], each: int
 ) -> tuple[Rule, Array]:
-    tails = _has_tails(law, target, pool.dtype)
+    tails = has_tails(law, target, pool.dtype)
     unit, slopes = lax.cond(
         tails, lambda: _into_tails(pool, tails, law.dim), lambda: (pool, jnp.ones_like(pool))
     )
@@ -156,6 +156,11 @@ def _from_cube(
     values = lax.stop_gradient(tabulated(target, x)).reshape(masses.shape)
     extremes, strays = _unit_mean(_excess(values, each, 0.01) * masses), _off_trend(x, values, each)
     is_rare = jnp.square(extremes).mean() > _GROUPS * each / _FEWEST_NODES
+    # More nodes than that are still too few for a feature that holds much of the target's variance.
+    low, high = jnp.quantile(values[:, :each], jnp.array([0.01, 0.99], values.dtype))
+    usual = jnp.clip(values, low, high)
+    tall, spread = (jnp.square(v) * masses for v in (values - usual, usual - usual.mean()))
+    is_rare |= tall.sum() > _TALL_SHARE * spread.sum()
     # In the tails every target leaves its trend, and the nodes go there anyway.
     has_strays = (strays * (masses > 0.1)).any()
     peaked = is_rare | has_strays
@@ -179,7 +184,7 @@ def _either(condition: Array, first: Callable[[], Any], second: Callable[[], Any
     return first() if condition else second()
 
 
-def _has_tails(law: CubeImage, target: Target, dtype: np.dtype) -> Bool[Array, ""]:
+def has_tails(law: CubeImage, target: Target, dtype: np.dtype) -> Bool[Array, ""]:
     """Whether the point or the target still grows in the last 1e-4 of any axis of the cube."""
     along = np.array([0, 1e-4, 0.01, 0.99, 1 - 1e-4, 1])[:, None, None]
     axes = np.vstack([np.eye(law.dim), np.ones(law.dim)])[None]
@@ -196,7 +201,7 @@ def _has_tails(law: CubeImage, target: Target, dtype: np.dtype) -> Bool[Array, "
 def _into_tails(t: Array, tails: Array, dim: int) -> tuple[Array, Array]:
     """If there are `tails`, a map of [0, 1] that sends a share of it to every depth that the
     dtype reaches, and its slope. The share is small in many dimensions, where slopes multiply."""
-    reach, share = {8: 8.2, 4: 5.29}[t.dtype.itemsize], 1.5 / dim
+    reach, share = tolerances.NORMAL_REACH(t.dtype), 1.5 / dim
     span = math.asinh(reach / 2)
     table = jnp.linspace(-reach, reach, 2**15, dtype=t.dtype)
     places = (1 - share) * ndtr(table) + share * (1 + jnp.arcsinh(table / 2) / span) / 2
@@ -253,7 +258,7 @@ def _off_trend(x: Float[Array, "groups*pool d"], values: Pool, each: int) -> Poo
     return jnp.square(jnp.maximum(strays - least, 0) / nonzero(strays.max()))
 
 
-def _z_order(scaled: Float[Array, "n d"]) -> Int[Array, " n"]:
+def z_order(scaled: Float[Array, "n d"]) -> Int[Array, " n"]:
     """Each point's place on a curve that fills space: its coordinates' bits, interleaved."""
     unit, dim = 0.5 + 0.5 * scaled / (0.25 + jnp.abs(scaled)), scaled.shape[1]
     cells = jnp.minimum(unit * 2**30, 2**30 - 128).astype(jnp.int32)

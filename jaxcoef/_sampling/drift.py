@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from .._core.checks import UNIT, Domain, Number, parameter
 from .._core.function import Function, Signature, wrap
 from .._core.numerics import nonzero, poison
-from .._core.transforms import discrete
+from .._core.tangents import discrete
 from .._kernels.algebra import Point, Scalar
 from .laws import Bounds, Law, Marginal, matching_dim, require_marginal
 from .rows import Row

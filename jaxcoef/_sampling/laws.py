@@ -20,7 +20,10 @@ Bounds = tuple[Point, Point]
 
 
 class Marginal(eqx.Module):
-    """The laws `rho_t` of the points, for `t = 1, 2, ...`."""
+    """The base class of the laws `rho_t` of the points, for `t = 1, 2, ...`.
+
+    A subclass defines `draw` and `settled`, and may define `bounds`.
+    """
 
     dim: int = eqx.field(static=True)
 
@@ -38,12 +41,17 @@ class Marginal(eqx.Module):
 
 
 class Law(Marginal):
+    """The base class of marginals that do not drift. A subclass defines `draw`."""
+
     def settled(self) -> "Law":
         return self
 
 
 class CubeImage(Law):
-    """The image of the uniform law on the unit cube, which quadrature rules can follow."""
+    """The base class of images of the uniform law on the unit cube. A subclass defines `transform`.
+
+    Quadrature rules can follow such a law, so its errors are integrated more accurately.
+    """
 
     @abc.abstractmethod
     def transform(self, unit: Point) -> Point: ...

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from .._core.checks import UNIT, Domain, Number, is_traced, parameter, require
 from .._core.numerics import matmul, nonzero
-from .._core.transforms import discrete
+from .._core.tangents import discrete
 from .._kernels.algebra import Point
 from .laws import Bounds, CubeImage, Marginal, Uniform
 from .rows import Row, inside_unit

@@ -19,7 +19,7 @@ Scale = Number | Callable[[Point], Scalar]
 
 
 class Noise(eqx.Module):
-    """The law of `y - target(x)`, given `x`."""
+    """The base class of laws of `y - target(x)`, given `x`. A subclass defines `draw`."""
 
     @abc.abstractmethod
     def draw(self, row: Row, x: Point) -> Scalar: ...

@@ -15,7 +15,8 @@ from .._core.function import Function, Signature, stage, wrap
 from .._core.hardware import require_memory, tile_rows
 from .._core.placement import on_any_mesh, on_device_of_data
 from .._core.status import Status
-from .._core.transforms import map_rows, once
+from .._core.transforms import map_rows
+from .._core.workarounds import materialized
 from .._kernels.algebra import Kernel, KernelLike, Point, Scalar, as_kernel
 from .laws import Marginal, Uniform, require_marginal
 from .noise import Noise
@@ -133,7 +134,7 @@ def draw(key: Array, problem: Problem, indices: Int[Array, " T"], dtype: np.dtyp
 
     def one(index: Array) -> tuple[Point, Scalar]:
         row = Row.of(key, index, dtype)
-        x = once(lambda: problem.marginal.draw(row.child(0)), (problem.dim,), dtype)
+        x = materialized(lambda: problem.marginal.draw(row.child(0)), (problem.dim,), dtype)
         y = problem.target(x)
         if problem.noise is not None:
             y += problem.noise.draw(row.child(1), x)

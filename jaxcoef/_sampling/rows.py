@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, UInt32
 
 from .._core.numerics import sin_pi
-from .._core.transforms import once
+from .._core.workarounds import materialized
 
 Words = tuple[UInt32[Array, ""], UInt32[Array, ""]]
 
@@ -54,7 +54,7 @@ class Row(NamedTuple):
             high, low = (word.astype(self.t.dtype) for word in self._bits())
             return inside_unit((high + low * 2.0**-32) * 2.0**-32)
 
-        return once(compute, (), self.t.dtype)
+        return materialized(compute, (), self.t.dtype)
 
     def uniforms(self, count: int) -> Float[Array, " count"]:
         if count == 1:

@@ -1,57 +1,20 @@
-"""What goes into a solver, and what comes out."""
+"""What a solver is asked, and what it must be able to do."""
 
 import abc
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
 
-from .._core.status import Status, first_failure, flag
+from .._core import checks, hardware
 from .._kernels.algebra import Kernel
-from .._kernels.rounding import too_coarse
-from .series import Series, Shortcut
+from .._kernels.pairwise import Points
+from .._sampling.source import Data, Sample, Source
+from .derivative import Lams
+from .fits import Fit
 
-
-class Data(eqx.Module):
-    """A sample, of which the first `size` rows count. Later rows hold harmless values."""
-
-    x: Float[Array, "T d"]
-    y: Float[Array, "T outputs"]
-    weights: Float[Array, " T"] | None
-    size: Int[Array, ""]
-    # Whether a weight counts repeats of a row, and so of its centre too. Not for `LowRank`.
-    repeats: bool = eqx.field(static=True)
-
-    def __init__(
-        self, x: Array, y: Array, weights: Array | None, size: Array | int, repeats: bool = False
-    ) -> None:
-        self.size, self.repeats = jnp.asarray(size), repeats
-        counted = jnp.arange(len(x)) < size
-        self.x = jnp.where(counted[:, None], x, x[:1])
-        self.y = jnp.where(counted[:, None], y, 0)
-        self.weights = None if weights is None else jnp.where(counted, weights, 0)
-
-    @property
-    def counted(self) -> Float[Array, " T"]:
-        return (jnp.arange(len(self.x)) < self.size).astype(self.x.dtype)
-
-    def status(self, kernel: Kernel) -> Int[Array, ""]:
-        # A bounded kernel can hide an infinite point, and moments a negative weight.
-        valid = jnp.isfinite(self.x).all() & (self.weights is None or (self.weights >= 0).all())
-        coarse = too_coarse(kernel, self.x, self.x)
-        return first_failure(flag(~valid, Status.NOT_FINITE), flag(coarse, Status.COARSE_POINTS))
-
-
-class Solution(NamedTuple):
-    coef: Float[Array, "lams outputs T"]
-    status: Int[Array, " lams"]
-    approximation: Float[Array, " lams"]
-    # A form of the fitted functions that is cheaper than the sum over centres.
-    series: Series | None = None
-    # How to get that form again from the coefficients.
-    shortcut: Shortcut | None = None
+# Long enough to fill a GPU, and short enough that idle lanes cost far less than a compilation.
+_BATCH_SECONDS = 0.25
 
 
 class Job(NamedTuple):
@@ -60,29 +23,123 @@ class Job(NamedTuple):
     size: int
     dim: int
     dtype: np.dtype
+    # NaN if `lam` is traced, and so left to the solve to check.
     smallest_lam: float
     outputs: int = 1
     replicates: int = 1
     lams: int = 1
+    # The points at which each fit's error is integrated. With none, its coefficients are read.
+    nodes: int = 0
+    # `lam` is added to this power of the matrix: 2 in the paper's estimator, 1 in kernel ridge.
+    power: int = 2
+    # Whether a driver on the host shares the set-up among replicates, and reruns those that fail.
+    is_study: bool = False
+
+    @classmethod
+    def of(cls, size: int, dim: int, dtype: np.dtype, lam: Any, **others: Any) -> "Job":
+        smallest = np.nan if checks.is_traced(lam) else float(np.min(np.asarray(lam)))
+        return cls(int(size), dim, dtype, smallest, lams=np.size(lam), **others)
 
     @property
     def result_bytes(self) -> float:
-        """The data and the coefficients of a fit, and a copy of each."""
-        return 2.0 * self.size * (self.dim + self.outputs * (1 + self.lams)) * self.dtype.itemsize
+        """The fits at the nodes; or else the data and the coefficients, and a copy of each."""
+        given = 2.0 * self.size * (self.dim + self.outputs * (1 + self.lams))
+        return (float(self.nodes) * self.lams or given) * self.dtype.itemsize
+
+    @property
+    def seconds_over_centres(self) -> float:
+        """The time to sum a fit over its centres at every node."""
+        return hardware.seconds(2.0 * self.size * min(self.nodes, 8192), self.dtype, gpu_gain=100)
+
+    @property
+    def bytes_over_centres(self) -> float:
+        """The coefficients and the tiles of that sum."""
+        numbers = self.lams + min(self.nodes, hardware.tile_rows(self.size))
+        return bool(self.nodes) * float(self.size) * numbers * self.dtype.itemsize
 
 
 class Solver(eqx.Module):
-    @abc.abstractmethod
-    def solve(self, kernel: Kernel, data: Data, lam: Float[Array, " lams"]) -> Solution: ...
+    """The base class of solvers. A subclass defines `solve`, and may state its own costs."""
+
+    # Whether it reads a sample only through `sums`, and so in constant memory.
+    streams: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def memory(self, job: Job) -> float:
-        """Roughly the bytes that one replicate needs."""
+    def solve(self, sample: Sample, lams: Lams) -> Fit:
+        """The fits `coef = (K'WK + lam T**2)**-1 K'W y`, for the weights `W` of the rows."""
 
-    @abc.abstractmethod
+    def kernel_ridge(self, sample: Sample, lams: Lams) -> Fit:
+        """The fits `coef = (WK + lam T)**-1 W y`. A subclass need not offer them."""
+        raise TypeError(f"{self.name} does not solve kernel ridge regression; use another solver")
+
     def seconds(self, job: Job) -> float:
-        """Roughly the time that one replicate takes, from a count of operations."""
+        """Roughly the time that one replicate takes. By default, that of a dense factorization."""
+        return hardware.seconds(0.3 * job.size**3, job.dtype, 15) + job.seconds_over_centres
+
+    def memory(self, job: Job) -> float:
+        """Roughly the bytes that one replicate needs. By default, those of such a factorization."""
+        return 9.0 * job.size**2 * job.dtype.itemsize + job.bytes_over_centres
+
+    def lanes(self, job: Job) -> int:
+        """Replicates to run at once, however many are asked for, so that one program serves all."""
+        here = hardware.current()
+        affordable = here.memory / 4 / (self.memory(job) + job.result_bytes)
+        return hardware.power_of_two(
+            min(affordable, _BATCH_SECONDS / self.seconds(job), here.lanes)
+        )
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
 
     @property
     def hours_allowed(self) -> float:
         return np.inf
+
+    # The rest serves solvers that stream or approximate.
+
+    def for_job(self, kernel: Kernel, box: checks.Box | None, job: Job) -> "Solver":
+        """On the host: the solver that does this job, for a staged kernel and points in `box`."""
+        return self
+
+    def set_up(self, kernel: Kernel, source: Source) -> "Solver":
+        """In compiled code: the same, holding the work that all samples of the source share."""
+        return self
+
+    def sums(self, block: Data, power: int) -> Any:
+        """What it keeps of a block of rows. Its totals come back as `sample.sums`."""
+        return None
+
+    def block_rows(self, lanes: int) -> int:
+        """The rows in a block, when this many samples are read at once."""
+        return 1
+
+    def tabulate(self, points: Points) -> Any:
+        """What its fits can share when they are evaluated at these points, as `Nodes.table`."""
+        return None
+
+    @property
+    def has_smooth_fits(self) -> bool:
+        return False
+
+    @property
+    def approximation(self) -> "Approximation | None":
+        return None
+
+
+class Approximation(eqx.Module):
+    """How to estimate the error of a solver that is not exact."""
+
+    tol: float = eqx.field(static=True)
+    # The difference from this coarser solver's result is one part of the estimate.
+    rival: Solver
+
+    @abc.abstractmethod
+    def missed_in_fitted(self, sample: Sample, lams: Lams, power: int, residual: Lams) -> Lams:
+        """The other part, which both miss alike, in the root mean square of the fitted values."""
+
+    @abc.abstractmethod
+    def missed_in_error(
+        self, sample: Sample, lams: Lams, power: int, noise: Any, error: Lams
+    ) -> Lams:
+        """The same in the L2 error, given the root mean square of the noise."""

@@ -95,7 +95,7 @@ class Chebyshev(eqx.Module):
         sums = sums.reshape(self.panels, *terms.shape[1:])
         return einsum("pkb,ab->kpa", sums, _in_powers(orders[0]).astype(sums.dtype))
 
-    def gram(self, sums: Array, coefficients: Coefficients) -> Float[Array, "functions functions"]:
+    def gram(self, sums: Array, first: Coefficients, second: Coefficients) -> Array:
         """The sums of products of pairs of series, from one row of `sums(..., squared=True)`."""
         for order in self.orders:
             a, b = np.indices((order, order))
@@ -107,9 +107,9 @@ class Chebyshev(eqx.Module):
         images = einsum(
             "pab,pbr->par",
             local.reshape(self.panels, terms, terms),
-            coefficients.reshape(self.panels, terms, -1),
+            second.reshape(self.panels, terms, -1),
         )
-        return einsum("ar,as->rs", coefficients, images.reshape(coefficients.shape))
+        return einsum("ar,as->rs", first, images.reshape(second.shape))
 
     def _locate(self, x: Points) -> tuple[Int[Array, " n"], Float[Array, "d n"]]:
         """Each point's panel, and its coordinates there, in [-1, 1]."""

@@ -19,7 +19,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._core.transforms import is_perturbed, map_lanes, sparse_jvp
+from .._core.tangents import is_perturbed, sparse_jvp
+from .._core.transforms import map_lanes
 
 Lams = Float[Array, " lams"]
 Path = Float[Array, "lams outputs n"]

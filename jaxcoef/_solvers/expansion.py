@@ -16,24 +16,21 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._core import tolerances
 from .._core.checks import Box
 from .._core.hardware import tile_rows
 from .._core.numerics import einsum, matmul
 from .._core.transforms import map_rows
 from .._kernels.algebra import Kernel
 from .._kernels.gram import by_coordinate, gram_matrix, gram_tile
+from .base import Job
 from .chebyshev import Chebyshev, Coefficients
 from .factors import ChebyshevFactors
-from .moments import FLOOR
 from .series import ChebyshevSeries
 
 MAX_DIM = 3
 MAX_TERMS = 6400
 MAX_RANK = 1536
-# An expansion off by `error` moves predictions by about `error / sqrt(lam)`, at most this much.
-_ACCURACY = {8: 1e-6, 4: 1e-3}
-# The best that an expansion can do, relative to the kernel's size.
-_ROUNDING = {8: 2e-14, 4: 2e-6}
 _PANEL_ORDER = 12
 _FIBRE_NODES = 1024
 _PROBES = 1024
@@ -48,8 +45,8 @@ class Expansion(eqx.Module):
     basis: Chebyshev
     # Orthonormal under the uniform law on the box.
     psi: Coefficients
-    # A tight expansion is exact to rounding, and a loose one good enough for its lam. A rough one
-    # is judged against a coarser one instead of pair by pair.
+    # A tight expansion is exact to rounding, or aims at the coefficients. A loose one serves the
+    # predictions at its lam. A rough one is judged by a coarser one, and not pair by pair.
     kind: Literal["tight", "loose", "rough"] = eqx.field(static=True)
 
     @property
@@ -64,15 +61,7 @@ class Expansion(eqx.Module):
         integrals = matmul(_at_nodes(kernel, self.basis, self.rough), weighted)
         phi = ChebyshevSeries(self.basis.project(integrals), self.basis)
         error, largest = _check(*lax.stop_gradient((kernel, phi, psi)))
-        bits = nodes.dtype.itemsize
-        limit = 0 * error if self.rough else disturbed_below(error)
-        smallest_lam = jnp.maximum(limit, FLOOR[bits] * largest**2)
-        return ChebyshevFactors(phi, psi, smallest_lam, error + _ROUNDING[bits] * largest)
-
-
-def disturbed_below(error: Array) -> Array:
-    """The `lam` under which an expansion's error would show in the predictions."""
-    return (error / _ACCURACY[error.dtype.itemsize]) ** 2
+        return ChebyshevFactors(phi, psi, largest, error, self.rough)
 
 
 def _check(kernel: Kernel, phi: ChebyshevSeries, psi: ChebyshevSeries) -> tuple[Array, Array]:
@@ -107,37 +96,38 @@ def spread(count: int, dim: int) -> np.ndarray:
     return (np.arange(count)[:, None] + 0.5) * steps % 1
 
 
-def expand_smooth(
-    kernel: Kernel, box: Box, dtype: np.dtype, lam: float, exact_coef: bool
-) -> Expansion:
-    """An expansion that serves every `lam` from this one up.
+def expand_smooth(kernel: Kernel, box: Box, job: Job) -> Expansion:
+    """An expansion that serves every `lam` from the job's smallest up.
 
-    Coefficients are more sensitive than predictions, by a factor `1 / sqrt(lam)`. `exact_coef`
-    aims at them too.
+    Coefficients are more sensitive than predictions, by a factor `1 / sqrt(lam)`. If the job reads
+    them, the expansion aims at them too.
     """
-    dim, bits = len(box[0]), dtype.itemsize
+    dim, dtype, lam = job.dim, job.dtype, job.smallest_lam
     if dim > MAX_DIM:
         raise NotExpandableError(f"it expands kernels in up to {MAX_DIM} dimensions, not {dim}")
     spectra, largest = _spectra(kernel, box, dtype)
+    floor = tolerances.MOMENTS_FLOOR(dtype) * largest**job.power
     if math.isnan(lam):
-        lam = max(1e-6, 2 * FLOOR[bits]) * largest**2
-    if lam < FLOOR[bits] * largest**2:
-        raise NotExpandableError(
-            f"in {dtype} it needs lam >= {FLOOR[bits] * largest**2:.2g}, got {lam:.2g}"
-        )
-    allowed = _ACCURACY[bits] * math.sqrt(lam) / 30
+        lam = max(1e-6 * largest**job.power, 2 * floor)
+    if job.power == 1:
+        # No solver serves kernel ridge below the floor, so the larger values should still stream.
+        lam = max(lam, 1.01 * floor)
+    if lam < floor:
+        raise NotExpandableError(f"in {dtype} it needs lam >= {floor:.2g}, got {lam:.2g}")
+    root = lam ** (1 / job.power)
+    allowed = tolerances.ACCURACY(dtype) * root / 30
     # Far from the origin, rounding the nodes is the larger part of the noise in the kernel.
     slopes = [np.arange(_FIBRE_NODES) @ (s * (s > 1e-4 * largest)) for s in spectra]
     noise = np.finfo(dtype).eps * max(slopes * np.abs(box).max(0) / (box[1] - box[0])) / 4
     # Each attempt is an aim for the error and, in one dimension, a multiple of the usual panels.
     if dim == 1:
-        attempts = [(0, 1), (0, 2), (allowed, 1), (allowed, 2)]
+        tight, loose = [(0.0, 1), (0.0, 2)], [(allowed, 1), (allowed, 2)]
     else:
-        attempts = [(allowed * min(1, math.sqrt(lam) / largest), 1)] * exact_coef
-        attempts += [(allowed, 1), (allowed / 10, 1)]
+        tight = [(allowed * min(1, root / largest), 1)] * (not job.nodes)
+        loose = [(allowed, 1), (allowed / 10, 1)]
     reason = "the kernel has a kink or a narrow feature"
-    for wanted, multiple in attempts:
-        aim = max(wanted, _ROUNDING[bits] * largest, noise)
+    for wanted, multiple in tight + loose:
+        aim = max(wanted, tolerances.EXPANSION_ROUNDING(dtype) * largest, noise)
         orders = tuple(int(np.flatnonzero(s > aim).max(initial=0)) + 2 for s in spectra)
         if max(orders) > 0.9 * _FIBRE_NODES:
             continue
@@ -153,8 +143,8 @@ def expand_smooth(
         except NotExpandableError as error:
             reason = str(error)
             continue
-        expansion = Expansion(basis, psi, "loose" if wanted else "tight")
-        if float(factorize(expansion, kernel).smallest_lam) <= lam:
+        expansion = Expansion(basis, psi, "tight" if (wanted, multiple) in tight else "loose")
+        if float(factorize(expansion, kernel).smallest_lam(job.power)) <= lam:
             return expansion
     raise NotExpandableError(reason)
 

@@ -7,30 +7,31 @@ from jax import lax
 from .._core import hardware
 from .._core.numerics import einsum
 from .._core.status import Status, first_failure, flag
-from .._kernels.algebra import Kernel
-from .base import Data, Job, Solution, Solver
+from .._kernels.operator import Skeleton
+from .._sampling.source import Sample
+from .base import Job, Solver
 from .derivative import Lams
-from .expansion import Expansion, disturbed_below
-from .factors import exact_factors
-from .krylov import KrylovRidge
-from .operator import ridge_terms, solve_ridge
+from .expansion import Expansion
+from .factors import ExactFactors
+from .fits import Fit, InSeries, OverCentres
+from .krylov_systems import Forms, KrylovRidge
 from .series import Series, Shortcut
 from .shortcut import Expanded, OwnFeatures
-from .skeleton import Skeleton
 
 
-class OnFeatures(Solver):
+class KrylovOnFeatures(Solver):
     """As accurate as `Krylov`, in time and memory linear in `T`."""
 
     rank: int = eqx.field(static=True)
     # For a smooth kernel, an expansion that is exact to rounding.
     expansion: Expansion | None = None
 
-    def solve(self, kernel: Kernel, data: Data, lam: Lams) -> Solution:
+    def solve(self, sample: Sample, lams: Lams) -> Fit:
+        kernel, data = sample.kernel, sample.whole()
         shortcut: Shortcut
         if self.expansion is None:
             gram = Skeleton(*jax.vmap(kernel.features, out_axes=1)(data.x))
-            phi: Series = exact_factors(kernel, self.rank, data.x.dtype).phi
+            phi: Series = ExactFactors(kernel, self.rank, data.x.dtype).phi
             shortcut, status = OwnFeatures(), flag(False, Status.OK)
         else:
             factors = self.expansion.factors(kernel)
@@ -38,17 +39,19 @@ class OnFeatures(Solver):
             shortcut = Expanded(self.expansion, factors.error)
             status = first_failure(
                 flag(~phi.covers(data.x).all(), Status.OUTSIDE_BOX),
-                flag(lam < disturbed_below(factors.error), Status.BELOW_EXPANSION),
+                flag(lams < factors.disturbed_below(2), Status.BELOW_EXPANSION),
             )
-        system = KrylovRidge(
-            gram, *ridge_terms(data), lax.stop_gradient(gram), None, False, self.rank + 8
-        )
-        solution = solve_ridge(system, lam)
-        return solution._replace(
-            status=first_failure(solution.status, status),
-            series=phi.combine(einsum("lmt,rt->lmr", solution.coef, gram.right)),
-            shortcut=shortcut,
-        )
+        forms = Forms(lax.stop_gradient(gram), None, False, self.rank + 8)
+        fit = KrylovRidge(gram, *KrylovRidge.terms(data), forms).fit(sample, data, lams)
+        weights = einsum("lmt,rt->lmr", fit.coef, gram.right)
+        status = first_failure(fit.status, status)
+        if not sample.wants_coef:
+            return InSeries(status, phi, weights)
+        return OverCentres(kernel, data.x, fit.coef, status, phi.combine(weights), shortcut)
+
+    @property
+    def name(self) -> str:
+        return "Krylov"
 
     def memory(self, job: Job) -> float:
         return (3.0 + min(job.outputs, 8)) * (self.rank + 8) * job.size * job.dtype.itemsize

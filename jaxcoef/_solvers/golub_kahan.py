@@ -17,9 +17,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._core.hardware import on_cpu
 from .._core.numerics import matmul, nonzero
-from .._core.transforms import any_in_batch
+from .._core.workarounds import any_in_batch
+from .._kernels.operator import Vector
 from .derivative import Lams
-from .operator import Vector
 
 ThereAndBack = Callable[[Vector, Vector], tuple[Vector, Vector]]
 

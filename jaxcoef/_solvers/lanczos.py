@@ -13,10 +13,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._core.numerics import matmul, nonzero
-from .._core.transforms import any_in_batch
+from .._core.workarounds import any_in_batch
+from .._kernels.operator import Vector
 from .derivative import Lams
 from .golub_kahan import next_direction, substitute
-from .operator import Vector
 
 
 class _State(NamedTuple):

@@ -7,14 +7,13 @@ coefficient of centre `u` is then `psi(u) @ t / T`, and the fitted function is `
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._core import tolerances
 from .._core.numerics import einsum, matmul, nonzero, underflow
 from .._core.status import Status, first_failure, flag
-from .._core.transforms import one_at_a_time_on_cpu
+from .._core.workarounds import one_at_a_time_on_cpu
+from .dense import lu_powers
 from .derivative import Lams, Path, Powers, System
-
-# Moments square the condition number, so rounding moves predictions by up to eps * scale / lam.
-# These floors on lam / scale, by bytes per number, keep that under 1e-6 and 1e-3.
-FLOOR = {8: 1e-10, 4: 1e-4}
+from .ridge import effective_lam, tikhonov
 
 
 class Moments(System):
@@ -32,19 +31,14 @@ class Moments(System):
         lams = lam[:, None, None]
         rotated, path = matmul(self.cross, root)[None], [self.cross[None]]
         for _ in range(count):
-            rotated = rotated / (eigenvalues[None, None] + lams)
+            rotated = rotated * tikhonov(eigenvalues, lam[:, None])
             # The part that H annihilates adds nothing to the function, but shows in coefficients.
             # It follows from the equation itself, which cancels too much to use for the rest.
             unseen = (path[-1] - matmul(matmul(rotated, root.T), self.left)) / lams
             path.append(matmul(rotated, inverse_root.T) + matmul(unseen, null))
         scale = matmul(jnp.diag(self.left), jnp.diag(self.right))
-        finite = jnp.isfinite(scale) & jnp.isfinite(self.cross).all()
-        status = first_failure(
-            flag(~finite | jnp.isnan(eigenvalues).any(), Status.NOT_FINITE),
-            flag(lam < underflow(lam.dtype), Status.BELOW_PRECISION),
-            flag(lam < FLOOR[lam.dtype.itemsize] * scale, Status.BELOW_EXPANSION),
-        )
-        return jnp.stack(path[1:]), status
+        finite = jnp.isfinite(self.cross).all() & ~jnp.isnan(eigenvalues).any()
+        return jnp.stack(path[1:]), _status(lam, scale, finite, Status.BELOW_EXPANSION)
 
     def inverse(self, values: Path, lam: Lams) -> Path:
         return (values - matmul(self._woodbury(values, lam), self.left)) / lam[:, None, None]
@@ -55,7 +49,7 @@ class Moments(System):
     def _woodbury(self, values: Path, lam: Lams) -> Path:
         """`H (G H + lam)^-1`, which is symmetric, applied to each row."""
         eigenvalues, root, *_ = self.diagonalize()
-        return matmul(matmul(values, root) / (eigenvalues[None, None] + lam[:, None, None]), root.T)
+        return matmul(matmul(values, root) * tikhonov(eigenvalues, lam[:, None]), root.T)
 
     def diagonalize(self) -> tuple[Array, Array, Array, Array]:
         """`s` and `R` with `R R' = H` and `R' G R = diag(s)`; the pseudo-inverse of `R'`; and the
@@ -72,6 +66,36 @@ class Moments(System):
         null = einsum("ak,bk->ab", dropped * units, dropped / units)
         s, rotation = _eigh(matmul(root.T, matmul(self.left, root)))
         return s, matmul(root, rotation), matmul(vectors / lengths / units, rotation), null
+
+
+class MixedMoments(System):
+    """Kernel ridge: the fit is `phi(x) @ w`, where `(mean(psi phi') + lam) w = mean(psi y)`."""
+
+    mixed: Float[Array, "rank rank"]
+    cross: Float[Array, "outputs rank"]
+
+    def residual(self, t: Float[Array, " rank"], output: Array | None) -> Float[Array, " rank"]:
+        return (0 if output is None else self.cross[output]) - matmul(self.mixed, t)
+
+    def powers(self, lam: Lams, count: int) -> Powers:
+        powers = lu_powers(self.mixed, self.cross[None], lam, count)
+        scale = jnp.sqrt(jnp.abs(self.mixed * self.mixed.T).sum())
+        lam = effective_lam(lam, self.cross, powers[0])
+        return powers, _status(lam, scale, jnp.isfinite(self.cross).all(), Status.BELOW_PRECISION)
+
+    def inverse(self, values: Path, lam: Lams) -> Path:
+        return lu_powers(self.mixed, values, lam, 1)[0]
+
+    def inverse_transposed(self, values: Path, lam: Lams) -> Path:
+        return lu_powers(self.mixed.T, values, lam, 1)[0]
+
+
+def _status(lam: Lams, scale: Array, is_finite: Array, too_small: Status) -> Array:
+    return first_failure(
+        flag(~(is_finite & jnp.isfinite(scale)), Status.NOT_FINITE),
+        flag(lam < underflow(lam.dtype), Status.BELOW_PRECISION),
+        flag(lam < tolerances.MOMENTS_FLOOR(lam.dtype) * scale, too_small),
+    )
 
 
 def _eigh(matrix: Array) -> tuple[Array, Array]:

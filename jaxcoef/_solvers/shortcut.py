@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core.numerics import einsum
-from .._core.transforms import split_rows
 from .._kernels.algebra import Kernel
 from .._kernels.gram import Points
+from .._sampling.source import Data, Given
 from .expansion import Expansion
-from .factors import Factors, accumulate, exact_factors
+from .factors import ExactFactors, Factors
 from .series import ChebyshevSeries, Series, Shortcut
 
 Columns = Float[Array, "T functions"]
@@ -28,7 +28,7 @@ class OwnFeatures(Shortcut):
         rank = kernel.rank(centres.shape[1])
         if rank is None:
             return None
-        return _summed(exact_factors(kernel, rank, centres.dtype), centres, columns)
+        return _summed(ExactFactors(kernel, rank, centres.dtype), centres, columns)
 
 
 class Expanded(Shortcut):
@@ -69,7 +69,8 @@ def _only_if(holds: Array, series: Any) -> ChebyshevSeries:
 
 
 def _summed(factors: Factors, centres: Points, columns: Columns) -> Series:
-    rows = factors.block_rows()
-    x, values = split_rows(centres, rows), split_rows(columns, rows, "constant")
-    weights = accumulate(lambda i: einsum("tk,tr->kr", values[i], factors.psi(x[i])), len(x))
-    return factors.phi.combine(weights)
+    def term(block: Data) -> Array:
+        return einsum("tk,tr->kr", block.y, factors.psi(block.x))
+
+    source = Given(centres, columns, None, len(centres))
+    return factors.phi.combine(source.total(term, factors.block_rows(), 0, source.size, True))

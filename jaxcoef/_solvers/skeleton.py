@@ -10,31 +10,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._core.numerics import einsum, matmul, nonzero
-from .._core.transforms import any_in_batch
+from .._core.numerics import matmul, nonzero
+from .._core.workarounds import any_in_batch
 from .._kernels.algebra import Adjoint
-from .._kernels.gram import by_coordinate, gram_product, gram_tile
-from .operator import Gram, Tiled, Vector, probes
+from .._kernels.operator import Skeleton, Tiled
+from .._kernels.pairwise import by_coordinate, gram_tile
+from .ridge import probes
 
 # One negligible pivot may only be an unlucky row.
 _QUIET_STEPS = 3
-
-
-class Skeleton(Gram):
-    """`left.T @ right`."""
-
-    left: Float[Array, "rank T"]
-    right: Float[Array, "rank T"]
-
-    def times(self, v: Vector) -> Vector:
-        return matmul(matmul(self.right, v), self.left)
-
-    def transposed_times(self, p: Vector) -> Vector:
-        return matmul(matmul(self.left, p), self.right)
-
-    def squares(self, rows: Vector, columns: Vector) -> Float[Array, ""]:
-        left = einsum("at,bt->ab", self.left * rows[None], self.left)
-        return (left * einsum("at,bt->ab", self.right * columns[None], self.right)).sum()
 
 
 class _State(NamedTuple):
@@ -82,8 +66,8 @@ def skeleton(gram: Tiled, rank: int, stride: int) -> tuple[Skeleton, Float[Array
 
     def error() -> Array:
         vectors = probes(len(x), 4, x.dtype)
-        exact = gram_product(kernel, x, x, vectors)
-        missed = exact - einsum("rt,rk->tk", end.left, matmul(end.right, vectors))
+        exact = gram.times(vectors)
+        missed = exact - Skeleton(end.left, end.right).times(vectors)
         return jnp.linalg.norm(missed) / nonzero(jnp.linalg.norm(exact))
 
     unfinished = any_in_batch(end.quiet == 0)

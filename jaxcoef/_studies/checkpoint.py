@@ -108,7 +108,7 @@ def _changes(record: storage.Record, wanted: Identity) -> list[str]:
     )
     if is_of_release_0_2(stored):
         # That release recorded less, so `sweep` runs some of its replicates again instead.
-        wanted = as_of_release_0_2(wanted)
+        stored, wanted = as_of_release_0_2(stored), as_of_release_0_2(wanted)
         # Its earliest files give a drift no dimension of its own.
         stored = {name: text for name, text in wanted.items() if name.endswith(".dim")} | stored
     return differences(stored, wanted)

@@ -54,10 +54,10 @@ def collect(
         ):
             numbers, started = _my_share(offers, done, goal.replicates), time.monotonic()
             with hosts.together():
-                mine = [runner(numbers) for runner in runners]
+                mine = [batch for runner in runners for batch in runner(numbers)]
                 seconds_each = (time.monotonic() - started) / max(len(numbers), 1)
             batches = jax.tree.map(lambda *leaves: np.concatenate(leaves), *hosts.gather(mine))
-            kept = precision.add_until_met([batch.error for batch in batches])
+            kept = precision.add_until_met([batch.outcome.error for batch in batches])
             records = describe(jax.tree.map(lambda leaf, kept=kept: leaf[:kept], batches))
             store.append(done, records)
             for name, record in records.items():
@@ -67,7 +67,7 @@ def collect(
                     ledgers[name] = Ledger(record, goal.replicates)
             done += kept
             bar.update(kept)
-            cells = sum(batch.error[0].size for batch in batches)
+            cells = sum(batch.outcome.error[0].size for batch in batches)
             most = _ROUND_CELLS // cells // jax.process_count()
             offer = _next_offer(seconds_each, goal.deadline, width, most)
     records = {name: ledger.record for name, ledger in ledgers.items()}

@@ -22,6 +22,10 @@ class Estimate:
 
     values: np.ndarray
     finite_variance: bool
+    # A standard error that more replicates do not reduce.
+    systematic: Any = dataclasses.field(default=0.0, kw_only=True)
+    # The quantile that is `typical`, if one was asked for.
+    quantile: float | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def replicates(self) -> int:
@@ -35,13 +39,13 @@ class Estimate:
 
     @cached_property
     def stderr(self) -> np.ndarray:
-        """The standard error of `mean`."""
+        """The standard error of `mean`, from the replicates and the quadrature together."""
         if self.replicates < 2 or not self.finite_variance:
             return np.full_like(self.mean, np.nan)
         # In blocks, so as not to copy a large study.
         blocks = np.array_split(self.values, -(-self.values.size // 2**20))
         squares = sum(np.square(block - self.mean).sum(0) for block in blocks)
-        return np.sqrt(squares / (self.replicates * (self.replicates - 1)))
+        return np.sqrt(squares / (self.replicates * (self.replicates - 1)) + self.systematic**2)
 
     @property
     def median(self) -> np.ndarray:
@@ -54,19 +58,25 @@ class Estimate:
         return np.stack([np.quantile(size, q, axis=0) for size in self.values.swapaxes(0, 1)], -2)
 
     @property
+    def typical_quantile(self) -> float | None:
+        """Which quantile `typical` is, or None for the mean."""
+        return self.quantile or (None if self.finite_variance else 0.5)
+
+    @cached_property
     def typical(self) -> np.ndarray:
         """`mean`, or `median` where the variance is infinite and a mean would be erratic."""
-        return self.mean if self.finite_variance else self.median
+        return self.mean if self.typical_quantile is None else self.quantiles(self.typical_quantile)
 
     def interval(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
-        """A confidence interval for `typical`."""
-        if not self.finite_variance:
+        """A confidence interval for `typical`. An end that too few replicates leave open is NaN."""
+        if q := self.typical_quantile:
             from scipy import stats  # Slow to import.
 
-            # Order statistics bracket a median whatever the tails are.
-            rank = stats.binom.ppf((1 - _level(level)) / 2, self.replicates, 0.5) - 1
-            q = rank / (self.replicates - 1) if rank >= 0 else None
-            return (self.mean * np.nan,) * 2 if q is None else tuple(self.quantiles([q, 1 - q]))
+            # Order statistics bracket a quantile whatever the tails are.
+            ranks = stats.binom.ppf((1 - _level(level)) / 2, self.replicates, [q, 1 - q]) - 1
+            shares = np.maximum(ranks, 0) / max(self.replicates - 1, 1)
+            ends = self.quantiles([shares[0], 1 - shares[1]])
+            return tuple(np.where(ranks[:, None, None] < 0, np.nan, ends))
         margin = _critical(level, self.replicates) * self.stderr
         return self.mean - margin, self.mean + margin
 
@@ -85,8 +95,8 @@ class Rate(NamedTuple):
         return self.exponent
 
 
-def fit_rate(sizes: np.ndarray, errors: np.ndarray, use_mean: bool, level: float) -> Rate:
-    """The slope of the least typical error in each row of `(replicates, sizes, candidates)`.
+def fit_rate(sizes: np.ndarray, errors: np.ndarray, quantile: float | None, level: float) -> Rate:
+    """The slope of the least mean or quantile in each row of `(replicates, sizes, candidates)`.
 
     A replicate's sizes share their first rows, so it is whole replicates that are resampled. The
     best candidate is picked anew each time.
@@ -96,19 +106,22 @@ def fit_rate(sizes: np.ndarray, errors: np.ndarray, use_mean: bool, level: float
     def exponent(typical: np.ndarray) -> np.ndarray:
         return -np.log(np.fmin.reduce(typical, -1)) @ centred / (centred @ centred)
 
-    statistic = np.mean if use_mean else np.median
-    estimate = float(exponent(statistic(errors, 0)))
-    if replicates > _RESAMPLES:
+    def statistic(values: np.ndarray) -> np.ndarray:
+        return values.mean(0) if quantile is None else np.quantile(values, quantile, axis=0)
+
+    estimate, use_mean = float(exponent(statistic(errors))), quantile is None
+    # Each block must hold a few replicates past the quantile.
+    if replicates > (_RESAMPLES if quantile is None else 500 / min(quantile, 1 - quantile)):
         # Statistics of blocks of replicates are nearly normal, and far fewer to resample.
         blocks = np.array_split(errors, _RESAMPLES if use_mean else 32)
-        errors, use_mean = np.stack([statistic(block, 0) for block in blocks]), True
+        errors, use_mean = np.stack([statistic(block) for block in blocks]), True
     units = len(errors)
     picks = np.random.default_rng(0).integers(units, size=(_RESAMPLES, units))
     if use_mean:
         counts = np.stack([np.bincount(pick, minlength=units) for pick in picks])
         resampled = np.tensordot(counts / units, errors, 1)
     else:
-        resampled = np.stack([np.median(errors[pick], 0) for pick in picks])
+        resampled = np.stack([statistic(errors[pick]) for pick in picks])
     spread = exponent(resampled).std() * np.sqrt(units / max(units - 1, 1))
     margin = float(_critical(level, units) * spread)
     return Rate(estimate, estimate - margin, estimate + margin)

@@ -11,6 +11,10 @@ import numpy as np
 
 from .._core.files import atomically
 
+# An extra with one of these names must not take the place of a column or a variable.
+_OWN_NAMES = {"problem", "estimator", "replicate", "size", "schedule", "column", "lam", "solver"}
+_OWN_NAMES |= {"error", "errors", "mean", "stderr", "approximation"}
+
 
 def aligned(rows: list[list[str]], left: int = 0) -> str:
     """Columns of text; the first `left` are flush left, and the rest flush right."""
@@ -64,7 +68,17 @@ def to_csv(studies: Mapping[str, Any], path: str | os.PathLike) -> None:
     extras = list(next(iter(studies.values())).extras)
     with atomically(path, "w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow(["problem", "replicate", "size", "schedule", "lam", "error", *extras])
+        writer.writerow(
+            [
+                _axis(studies),
+                "replicate",
+                "size",
+                "schedule",
+                "lam",
+                "error",
+                *(_as_text(_label(n)) for n in extras),
+            ]
+        )
         for name, study in studies.items():
             cells = [
                 (size, _as_text(schedule), lam)
@@ -80,6 +94,20 @@ def to_csv(studies: Mapping[str, Any], path: str | os.PathLike) -> None:
                 )
 
 
+def _label(extra: str) -> str:
+    return f"extra {extra}" if extra.removeprefix("extra ") in _OWN_NAMES else extra
+
+
+def _axis(studies: Mapping[str, Any]) -> str:
+    """What the arms differ in."""
+    parts = [
+        {key: text for key, text in study.info["identity"].items() if "estimator" in key}
+        for study in studies.values()
+    ]
+    problems = {study.info["problem"] for study in studies.values()}
+    return "estimator" if len(problems) == 1 and any(p != parts[0] for p in parts) else "problem"
+
+
 def _as_text(name: str) -> str:
     """A spreadsheet would run a name that starts like a formula, unless it is just a number. A name
     that starts with the escape gets one too, so that no two names become one."""
@@ -92,7 +120,9 @@ def to_xarray(study: Any) -> Any:
 
     fixed = not any(study.names) and (study.lams == study.lams[0]).all()
     cell = ("size", "lam" if fixed else "column")
-    variables = {"errors": study.errors} | {n: extra.values for n, extra in study.extras.items()}
+    variables = {"errors": study.errors} | {
+        _label(n): extra.values for n, extra in study.extras.items()
+    }
     summaries = {name: getattr(study, name) for name in ("mean", "stderr", "approximation")}
     coordinates = {"replicate": np.arange(study.replicates), "size": study.sizes}
     if fixed:
@@ -108,9 +138,11 @@ def to_xarray(study: Any) -> Any:
     )
 
 
-def stack_xarrays(datasets: Mapping[str, Any]) -> Any:
+def stack_xarrays(studies: Mapping[str, Any]) -> Any:
     import xarray  # Optional.
 
-    names = xarray.DataArray(list(datasets), dims="problem", name="problem")
+    names = xarray.DataArray(list(studies), dims=_axis(studies), name=_axis(studies))
     options: dict[str, Any] = {"coords": "minimal", "compat": "equals", "join": "exact"}
-    return xarray.concat(datasets.values(), names, combine_attrs="drop_conflicts", **options)
+    return xarray.concat(
+        [*map(to_xarray, studies.values())], names, combine_attrs="drop_conflicts", **options
+    )

@@ -33,9 +33,14 @@ def _entries(path: str, node: Any) -> Iterator[tuple[str, str]]:
         yield path, type(node).__name__
         for field in dataclasses.fields(node):
             yield from _entries(f"{path}.{field.name}", getattr(node, field.name))
-    elif isinstance(node, list | tuple) and any(isinstance(item, eqx.Module) for item in node):
+    elif isinstance(node, list | tuple) and any(
+        isinstance(item, eqx.Module | dict) for item in node
+    ):
         for number, item in enumerate(node):
             yield from _entries(f"{path}[{number}]", item)
+    elif isinstance(node, dict):
+        for name, item in node.items():
+            yield from _entries(f"{path}[{name!r}]", item)
     elif isinstance(node, np.ndarray | jax.Array):
         yield path, str(np.asarray(node).tolist()) if node.size <= 16 else _digest(node)
     else:
@@ -51,9 +56,9 @@ def _digest(*arrays: Any) -> str:
 
 def differences(stored: Identity, wanted: Identity) -> list[str]:
     return [
-        f"{name} was {stored.get(name, 'absent')} and is now {wanted.get(name, 'absent')}"
+        f"{name} was {stored.get(name, 'None')} and is now {wanted.get(name, 'None')}"
         for name in {**wanted, **stored}
-        if stored.get(name) != wanted.get(name)
+        if stored.get(name, "None") != wanted.get(name, "None")
     ]
 
 
@@ -62,4 +67,6 @@ def is_of_release_0_2(entries: Identity) -> bool:
 
 
 def as_of_release_0_2(entries: Identity) -> Identity:
-    return {name: text for name, text in entries.items() if name not in (*EDITION, "random")}
+    """What that release recorded too. Its prepared solvers had other fields."""
+    later = *EDITION, "random", "solver."
+    return {name: text for name, text in entries.items() if not name.startswith(later)}

@@ -7,62 +7,62 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._core import checks
-from .._fitting.positive import kernel_scale
-from .._sampling.problem import Problem, sample, staged
+from .._core import checks, tolerances
+from .._fitting.scale import lam_scale
+from .._sampling.problem import Problem, sample
 from .._solvers.base import Solver
 from . import hosts
 from .grid import make_grid
-from .plan import plan
+from .plan import Arm, plan
 
 # The trial and the study have equally many values, so they share their compilation.
 _COLUMNS, _REPLICATES = 25, 8
-# Decades of `lam / sup|k|**2` to try, by bytes per number. Moments serve the first range.
-_RANGES = {8: [(-9.75, 2.25), (-14.0, -2.0)], 4: [(-6.0, 3.0)]}
 # Decades to keep on either side of the trial's best values.
 _MARGIN = 1.5
 # The longest that a replicate may take, by estimate, in a search below the first range.
 _QUICK_SECONDS = 30.0
 
 
-def limit_scale(key: jax.Array, problem: Problem, dtype: np.dtype) -> float:
-    """`sup|k|**2` under the limit marginal."""
+def limit_scale(key: jax.Array, arm: Arm, dtype: np.dtype) -> float:
+    """The scale of `lam` under the limit marginal."""
     with checks.precision(dtype):
-        limit = Problem(problem.kernel, lambda x: x[0], problem.marginal.settled())
-        return float(kernel_scale(staged(problem, dtype).kernel, sample(key, limit, 512)[0]))
+        limit = Problem(arm.problem.kernel, lambda x: x[0], arm.problem.marginal.settled())
+        return float(lam_scale(arm.estimator, limit.kernel, sample(key, limit, 512)[0]))
 
 
 def searched_lams(
     sweep: Callable[..., Any],
     key: jax.Array,
-    problems: dict[Any, Problem],
+    arms: list[Arm],
     sizes: Any,
     solver: Solver | None,
     dtype: np.dtype,
     max_seconds: float | None,
 ) -> np.ndarray:
-    """One grid for all the problems and sizes. Each trial gets a quarter of `max_seconds`."""
-    options = {"solver": solver, "dtype": dtype, "max_seconds": max_seconds and max_seconds / 4}
+    """One grid for all the arms and sizes. Each trial gets a quarter of `max_seconds`."""
+    options = {"dtype": dtype, "progress": False, "max_seconds": max_seconds and max_seconds / 4}
 
     def best_between(low: float, high: float) -> np.ndarray:
         lams = np.logspace(low, high, _COLUMNS)
         # A trial's own failures are no news: they mark where the grid must end.
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            trial = sweep(key, problems, sizes, lams, _REPLICATES, progress=False, **options)
+            trial = sweep(lams, _REPLICATES, **options)
         return np.log10([lams[study.best_column] for study in trial.values()])
 
     def is_quick(low: float, high: float) -> bool:
         grid = make_grid(sizes, np.logspace(low, high, _COLUMNS))
         try:
-            plans = plan(list(problems.values()), grid.sizes, grid.lams, solver, dtype, _REPLICATES)
+            plans = plan(arms, grid.sizes, grid.lams, solver, dtype, _REPLICATES)
         except ValueError:
             return False
         pairs = (pair for methods in plans for pair in zip(methods, grid.sizes, strict=True))
         return sum(method.seconds(size, grid.lams) for method, size in pairs) < _QUICK_SECONDS
 
     # Hosts may round differently, and all must sweep one grid.
-    scale = hosts.gather(max(limit_scale(key, problem, dtype) for problem in problems.values()))[0]
-    (low, high), *deeper = _in_quarters(np.log10(scale)) + np.array(_RANGES[dtype.itemsize])
+    scale = hosts.gather(max(limit_scale(key, arm, dtype) for arm in arms))[0]
+    (low, high), *deeper = _in_quarters(np.log10(scale)) + np.array(
+        tolerances.SEARCHED_DECADES(dtype)
+    )
     best = best_between(low, high)
     for floor, ceiling in deeper:
         if (is_low := best < low + _MARGIN).any() and is_quick(floor, ceiling):

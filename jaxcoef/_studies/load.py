@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 
-from .._core import checks
 from .._core.files import archive
 from .._fitting import model_file
 from .._fitting.model import Model
@@ -42,6 +41,4 @@ def load(path: str | os.PathLike, kernel: KernelLike | None = None) -> Any:
             raise ValueError(f"kernel is for loading a model, and {path} is not one")
         return from_records(storage.read_with_parts(path))
     model = Model(**model_file.with_kernel(fields, kernel, str(path)))
-    # Without float64 on, JAX would round such a model.
-    is_wider = model.centres.dtype.itemsize > checks.default_dtype().itemsize
-    return model if is_wider else jax.device_put(model)
+    return model if model.is_wider else jax.device_put(model)

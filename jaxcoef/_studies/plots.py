@@ -7,6 +7,7 @@ import numpy as np
 
 _SIZE, _LAM = "sample size $T$", r"$\lambda$"
 _EDGE = "best λ at an end of the grid"
+_MARKERS = "os^DvP"
 _PARTS = "sample", "I", "II", "measure", "regularization"
 _NORM = r"$\Vert f_{z,\lambda} - f_\rho \Vert_\rho$"
 
@@ -19,9 +20,11 @@ def plot(study: Any, ax: Any, kind: str, **options: Any) -> Any:
     return ax.figure
 
 
-def plot_problems(studies: Mapping[str, Any], ax: Any, slopes: Mapping | None = None) -> Any:
+def plot_arms(
+    studies: Mapping[str, Any], ax: Any, slopes: Mapping | None = None, **style: Any
+) -> Any:
     ax = ax or _new_axes()
-    _curves(dict(studies), ax, slopes)
+    _curves(dict(studies), ax, slopes, style)
     return ax.figure
 
 
@@ -40,39 +43,56 @@ def legend(ax: Any) -> None:
         text.set(text=line.get_label(), parse_math=False)
 
 
-def _label(study: Any) -> str:
-    return ("mean " if study.finite_variance else "median ") + _NORM
+def _label(study: Any, key: str) -> dict[str, Any]:
+    """The name of what is drawn, as arguments of a label. A user's name for it stays text."""
+    q, name = study.typical_quantile, study.info.get("shown")
+    statistic = "mean" if q is None else "median" if q == 0.5 else f"{q:g} quantile of"
+    return {key: f"{statistic} {name or _NORM}", "parse_math": name is None}
 
 
-def _against_sizes(study: Any, ax: Any, slopes: Mapping | None = None) -> None:
+def _style(style: Mapping[str, Any], name: str, **defaults: Any) -> dict[str, Any]:
+    """A user's options over the defaults. Each is one value, or a dict of them by name."""
+    from matplotlib import cbook, lines
+
+    options = cbook.normalize_kwargs(dict(style), lines.Line2D)
+    by_name = {k: v if isinstance(v, Mapping) else {name: v} for k, v in options.items()}
+    return defaults | {k: values[name] for k, values in by_name.items() if name in values}
+
+
+def _against_sizes(study: Any, ax: Any, slopes: Mapping | None = None, **style: Any) -> None:
     curves = {}
     for name in dict.fromkeys(study.names):
         part = study.schedule(name)
         several = part.lams.shape[1] > 1
-        curves[name or ("best λ" if several else "error")] = part
-    _curves(curves, ax, slopes)
+        curves[name or ("best λ" if several else study.info.get("shown", "error"))] = part
+    _curves(curves, ax, slopes, style)
 
 
-def _curves(studies: dict[str, Any], ax: Any, slopes: Mapping | None) -> None:
+def _curves(studies: dict[str, Any], ax: Any, slopes: Mapping | None, style: Mapping) -> None:
     """The best error of each study. A slope named like a curve passes through its end."""
     ends = {}
+    if len(studies) > 1 and isinstance(label := style.get("label"), str):
+        style = {**style, "label": {name: f"{label}, {name}" for name in studies}}
     for name, study in studies.items():
         order = np.argsort(study.sizes)
         best, sizes = (order, study.best_column[order]), study.sizes[order]
-        (line,) = ax.loglog(sizes, study.typical[best], "o-", markersize=3.5, label=name)
+        # Markers tell the curves apart in print too.
+        marker = _MARKERS[len(ax.collections) % len(_MARKERS)]
+        options = _style(style, name, marker=marker, markersize=3.5, label=name)
+        (line,) = ax.loglog(sizes, study.typical[best], **options)
         _mark_edges(ax, study, study.sizes, study.typical[np.arange(len(order)), study.best_column])
         low, high = study.interval()
         ax.fill_between(
             sizes, low[best], high[best], color=line.get_color(), alpha=0.2, linewidth=0
         )
-        ends[name] = study.typical[best][-1], line.get_color()
+        ends[name] = ends[options["label"]] = study.typical[best][-1], line.get_color()
     for name, exponent in (slopes or {}).items():
         end, color = ends.get(name, (min(end for end, _ in ends.values()), "0.4"))
         reference = end * (sizes / sizes[-1]) ** -float(exponent)
-        ax.loglog(
-            sizes, reference, "--", color=color, linewidth=1, label=f"{name}: slope −{exponent:.3f}"
-        )
-    ax.set(xlabel=_SIZE, ylabel=_label(study))
+        label = f"{name}: slope −{float(exponent):.3f}"
+        ax.loglog(sizes, reference, "--", color=color, linewidth=1, label=label)
+    ax.set_xlabel(_SIZE)
+    ax.set_ylabel(**_label(study, "ylabel"))
     legend(ax)
 
 
@@ -93,10 +113,10 @@ def _widest(study: Any) -> Any:
     return study
 
 
-def _against_lams(study: Any, ax: Any) -> None:
+def _against_lams(study: Any, ax: Any, label: str = "best λ", **style: Any) -> None:
     from matplotlib import cm, colors
 
-    study = _widest(study)
+    study, tinted = _widest(study), "color" in _style(style, "")
     shades = cm.ScalarMappable(
         colors.LogNorm(study.sizes.min(), study.sizes.max() * 1.001), "viridis"
     )
@@ -105,17 +125,19 @@ def _against_lams(study: Any, ax: Any) -> None:
     ):
         order, color = np.argsort(lams), shades.to_rgba(size)
         typical, low, high = (row[order] for row in rows)
-        ax.loglog(lams[order], typical, color=color, linewidth=1.2)
-        ax.fill_between(lams[order], low, high, color=color, alpha=0.2, linewidth=0)
+        (line,) = ax.loglog(lams[order], typical, **_style(style, "", color=color, linewidth=1.2))
+        ax.fill_between(lams[order], low, high, color=line.get_color(), alpha=0.2, linewidth=0)
     best = np.asarray(study.best_lam), np.fmin.reduce(study.typical, 1)
-    ax.plot(*best, "k.", label="best λ")
+    ax.plot(*best, ".", color=line.get_color() if tinted else "k", label=label)
     _mark_edges(ax, study, *best)
-    ax.set(xlabel=_LAM, ylabel=_label(study))
-    ax.figure.colorbar(shades, ax=ax, label=_SIZE)
+    ax.set_xlabel(_LAM)
+    ax.set_ylabel(**_label(study, "ylabel"))
+    if not tinted:
+        ax.figure.colorbar(shades, ax=ax, label=_SIZE)
     legend(ax)
 
 
-def _map(study: Any, ax: Any) -> None:
+def _map(study: Any, ax: Any, **style: Any) -> None:
     study = _widest(study)
     if len(study.sizes) < 2:
         raise ValueError("the map needs two sizes or more")
@@ -128,10 +150,7 @@ def _map(study: Any, ax: Any) -> None:
     ax.loglog(
         study.sizes[rows],
         np.asarray(study.best_lam)[rows],
-        "o-",
-        color="tab:red",
-        markersize=3.5,
-        label="best λ",
+        **_style(style, "", marker="o", color="tab:red", markersize=3.5, label="best λ"),
     )
     _mark_edges(ax, study, study.sizes, np.asarray(study.best_lam))
     ax.set(
@@ -140,15 +159,17 @@ def _map(study: Any, ax: Any) -> None:
         xlim=sizes[rows[[0, -1]], 0],
         ylim=(study.lams.min(), study.lams.max()),
     )
-    ax.figure.colorbar(mesh, ax=ax, label=_label(study))
+    ax.figure.colorbar(mesh, ax=ax).set_label(**_label(study, "label"))
     legend(ax)
 
 
-def _parts(study: Any, ax: Any, along: np.ndarray, cells: tuple) -> None:
-    parts = {name: extra for name, extra in study.extras.items() if name in _PARTS}
+def _parts(study: Any, ax: Any, along: np.ndarray, cells: tuple, style: Mapping) -> None:
+    parts = {n: extra for n, extra in study.extras.items() if n.rpartition(": ")[2] in _PARTS}
     if not parts:
         raise ValueError("this plot needs a sweep with extras=[theory.Decomposition()]")
-    ax.loglog(along, study.typical[cells], "k", linewidth=2, label="total")
+    ax.loglog(
+        along, study.typical[cells], **_style(style, "total", color="k", linewidth=2, label="total")
+    )
     for name, part in parts.items():
         if part.typical[cells].any():
             ax.loglog(along, part.typical[cells], "o-", markersize=3, linewidth=1, label=name)
@@ -156,16 +177,16 @@ def _parts(study: Any, ax: Any, along: np.ndarray, cells: tuple) -> None:
     legend(ax)
 
 
-def _parts_against_sizes(study: Any, ax: Any) -> None:
+def _parts_against_sizes(study: Any, ax: Any, **style: Any) -> None:
     order = np.argsort(study.sizes)
-    _parts(study, ax, study.sizes[order], (order, study.best_column[order]))
+    _parts(study, ax, study.sizes[order], (order, study.best_column[order]), style)
     ax.set(xlabel=_SIZE)
 
 
-def _parts_against_lams(study: Any, ax: Any) -> None:
+def _parts_against_lams(study: Any, ax: Any, **style: Any) -> None:
     study, row = _widest(study), study.sizes.argmax()
     order = np.argsort(study.lams[row])
-    _parts(study, ax, study.lams[row, order], (row, order))
+    _parts(study, ax, study.lams[row, order], (row, order), style)
     ax.set(xlabel=f"{_LAM}, at $T$ = {study.sizes[row]}")
 
 

@@ -1,14 +1,15 @@
 """What a sweep returns."""
 
 import dataclasses
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from .._core import checks
 from . import export, plots, storage
 from .estimate import Estimate, Rate, fit_rate
 
@@ -54,14 +55,7 @@ class Sweep(Estimate):
     @property
     def quadrature_error(self) -> np.ndarray:
         """The standard error that the quadrature adds to `mean`."""
-        groups = self.group_means.shape[-1]
-        return np.hypot(self.group_means.std(-1) / np.sqrt(max(groups - 1, 1)), self.unresolved)
-
-    @cached_property
-    def stderr(self) -> np.ndarray:
-        """The standard error of `mean`, from the replicates and the quadrature together."""
-        sampling = Estimate(self.values, self.finite_variance).stderr
-        return np.hypot(sampling, self.quadrature_error)
+        return self.systematic
 
     @property
     def approximation(self) -> np.ndarray:
@@ -98,20 +92,38 @@ class Sweep(Estimate):
         return dataclasses.replace(
             self,
             values=self.values[..., kept],
+            systematic=self.systematic[:, kept],
             names=self.names[kept],
-            extras={
-                n: Estimate(e.values[..., kept], e.finite_variance) for n, e in self.extras.items()
-            },
+            extras={name: _columns(extra, kept) for name, extra in self.extras.items()},
             **{
                 f: getattr(self, f)[:, kept]
                 for f in ("lams", "status", "group_means", "refinement", "unresolved")
             },
         )
 
+    def _about(self, of: str | None, quantile: float | None) -> "Sweep":
+        """The same, with an extra in place of the error or a quantile in place of the mean."""
+        if of is not None:
+            if of not in self.extras:
+                raise ValueError(f"of must be one of the extras, {list(self.extras)}, got {of!r}")
+            extra, info = self.extras[of], self.info | {"shown": of}
+            fields = {f: getattr(extra, f) for f in ("values", "finite_variance", "systematic")}
+            self = dataclasses.replace(self, info=info, **fields)
+        if quantile is not None:
+            quantile = checks.parameter("quantile", quantile, checks.OPEN_UNIT)
+            if self.replicates < (needed := math.ceil(1 / min(quantile, 1 - quantile) - 1e-9)):
+                raise ValueError(
+                    f"quantile {quantile} needs {needed} replicates or more, got {self.replicates}"
+                )
+            self = dataclasses.replace(self, quantile=quantile)
+        return self
+
     def rate(
         self,
         schedule: str | float | Callable[[int], float] | None = None,
         *,
+        of: str | None = None,
+        quantile: float | None = None,
         window: tuple[float | None, float | None] = (None, None),
         level: float = 0.95,
     ) -> Rate:
@@ -123,9 +135,13 @@ class Sweep(Estimate):
         Args:
             schedule: a name from `lams`, or a `lam` or a function of `T` whose values were swept.
                 By default, and within a name that has several columns, the best `lam` at each size.
+            of: the name of an extra, to use in place of the error. The best `lam` is then its own.
+            quantile: to use that quantile over the replicates in place of the mean, such as 0.95
+                for a bound that holds with that probability.
             window: the smallest and largest size to use, inclusive; None leaves that end open.
             level: the confidence level.
         """
+        self = self._about(of, quantile)
         if isinstance(schedule, str):
             self, schedule = self.schedule(schedule), None
         low, high = window
@@ -146,10 +162,16 @@ class Sweep(Estimate):
         if schedule is not None:
             columns = np.array([self._column(row, schedule) for row in rows.tolist()])
             errors = self.values[:, rows, columns][..., None]
-        usable = (errors.mean(0) > 0).any(1)
+        usable = (
+            np.fmin.reduce(Estimate(errors, True, quantile=self.typical_quantile).typical, 1) > 0
+        )
         if not usable.all():
-            raise ValueError(f"the error is NaN or 0 at sizes {self.sizes[rows][~usable].tolist()}")
-        return fit_rate(self.sizes[rows], errors, self.finite_variance, level)
+            what, sizes = (
+                "the error" if of is None else repr(of),
+                self.sizes[rows][~usable].tolist(),
+            )
+            raise ValueError(f"{what} is NaN or 0, or negative, at sizes {sizes}")
+        return fit_rate(self.sizes[rows], errors, self.typical_quantile, level)
 
     def _column(self, row: int, schedule: Any) -> int:
         size = int(self.sizes[row])
@@ -159,7 +181,15 @@ class Sweep(Estimate):
             raise ValueError(f"schedule gives lam = {lam:.6g} at size {size}, which was not swept")
         return matches[0]
 
-    def plot(self, ax: Any = None, kind: str = "sizes", **options: Any) -> Any:
+    def plot(
+        self,
+        ax: Any = None,
+        kind: str = "sizes",
+        *,
+        of: str | None = None,
+        quantile: float | None = None,
+        **options: Any,
+    ) -> Any:
         """Draw on `ax`, or on a new figure, and return the figure.
 
         Args:
@@ -167,9 +197,11 @@ class Sweep(Estimate):
             kind: "sizes" for the error against `T`, with intervals; "lams" for the error against
                 `lam`; "map" for both, with the ridge of best `lam`; "parts" and "parts by lam"
                 for `extras`.
-            **options: `slopes={label: exponent}` adds reference slopes to "sizes".
+            of: as in `rate`, like `quantile`.
+            **options: for the lines, as in Matplotlib: `label`, `color`, `linestyle` and so on. To
+                "sizes", `slopes={label: exponent}` adds reference slopes.
         """
-        return plots.plot(self, ax, kind, **options)
+        return plots.plot(self._about(of, quantile), ax, kind, **options)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write one `.npz` file, atomically. `jaxcoef.load` reads it."""
@@ -189,7 +221,7 @@ class Sweep(Estimate):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Mapping[str, Sweep]):
-    """A `Sweep` for each of several problems, on common random numbers. Index it by name."""
+    """A `Sweep` by name for each of several problems or estimators, on common random numbers."""
 
     arms: dict[str, Sweep]
 
@@ -214,12 +246,12 @@ class Comparison(Mapping[str, Sweep]):
 
     @property
     def errors(self) -> np.ndarray:
-        """Of shape `(problems, replicates, sizes, lams)`."""
+        """Of shape `(arms, replicates, sizes, lams)`."""
         return np.stack([arm.errors for arm in self.values()])
 
     @property
     def mean(self) -> np.ndarray:
-        """Of shape `(problems, sizes, lams)`."""
+        """Of shape `(arms, sizes, lams)`."""
         return np.stack([arm.mean for arm in self.values()])
 
     @property
@@ -227,25 +259,37 @@ class Comparison(Mapping[str, Sweep]):
         """The standard error of `mean`."""
         return np.stack([arm.stderr for arm in self.values()])
 
-    def difference(self, first: Any, second: Any) -> Estimate:
-        """The first problem's errors less the second's, paired by replicate."""
-        a, b = self[first], self[second]
+    def difference(self, first: Any, second: Any, *, of: str | None = None) -> Estimate:
+        """The first one's errors less the second's, paired by replicate; or those of an extra."""
+        a, b = (self[name]._about(of, None) for name in (first, second))
         return Estimate(a.errors - b.errors, a.finite_variance and b.finite_variance)
 
-    def plot(self, ax: Any = None, **options: Any) -> Any:
-        """Each problem's best error against `T`. Returns the figure."""
-        return plots.plot_problems(self.arms, ax, **options)
+    def plot(
+        self,
+        ax: Any = None,
+        *,
+        of: str | None = None,
+        quantile: float | None = None,
+        **options: Any,
+    ) -> Any:
+        """Each one's best error against `T`, on one pair of axes. Returns the figure.
+
+        The arguments are those of `Sweep.plot`. An option may be a dict by name, such as
+        `color={"a": "red"}`.
+        """
+        arms = {name: arm._about(of, quantile) for name, arm in self.items()}
+        return plots.plot_arms(arms, ax, **options)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write one `.npz` file, atomically. `jaxcoef.load` reads it."""
         storage.write(path, {name: _record(arm) for name, arm in self.items()})
 
     def to_xarray(self) -> Any:
-        """`Sweep.to_xarray`, with a further axis `problem`."""
-        return export.stack_xarrays({name: arm.to_xarray() for name, arm in self.items()})
+        """`Sweep.to_xarray`, with a further axis `problem`, or `estimator` if only those differ."""
+        return export.stack_xarrays(self.arms)
 
     def to_csv(self, path: str | os.PathLike) -> None:
-        """Write one row for each problem, replicate, size and `lam`."""
+        """Write one row for each arm, replicate, size and `lam`."""
         export.to_csv(self.arms, path)
 
     def __repr__(self) -> str:
@@ -266,8 +310,22 @@ def _record(study: Sweep) -> storage.Record:
 
 
 def sweep_of(record: storage.Record) -> Sweep:
-    fields = record._asdict()
-    fields["extras"] = {
-        name: Estimate(values, record.finite_variance) for name, values in record.extras.items()
-    }
-    return Sweep(values=fields.pop("errors"), **fields)
+    groups = record.group_means.shape[-1]
+    spread = record.group_means.std(-1) / np.sqrt(max(groups - 1, 1))
+    quadrature, squares = np.hypot(spread, record.unresolved), record.info.get("squares", {})
+
+    def extra(name: str, values: np.ndarray) -> Estimate:
+        if name in squares:
+            return Estimate(
+                values, squares[name], systematic=2 * record.errors.mean(0) * quadrature
+            )
+        return Estimate(values, record.finite_variance, systematic=np.zeros_like(quadrature))
+
+    fields: Any = record._asdict() | {"extras": {n: extra(n, v) for n, v in record.extras.items()}}
+    return Sweep(values=fields.pop("errors"), systematic=quadrature, **fields)
+
+
+def _columns(extra: Estimate, kept: slice) -> Estimate:
+    return dataclasses.replace(
+        extra, values=extra.values[..., kept], systematic=extra.systematic[:, kept]
+    )

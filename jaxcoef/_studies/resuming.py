@@ -5,15 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from .._core import tolerances
 from .._core.function import is_opaque
 from . import hosts
 from .identity import is_of_release_0_2
 from .result import sweep_of
 from .runner import Runner
 from .storage import Records
-
-# How closely a replicate that is run again must match, by bytes per number.
-_ROUNDING = {8: 2e-4, 4: 2e-3}
 
 
 def require_comparable(staged: Any, path: str | os.PathLike | None) -> None:
@@ -35,9 +33,9 @@ def require_same_errors(
                 continue
             stored, old = sweep_of(record), record.errors[:4]
             runner.start()
-            new = runner(np.arange(len(old)))
+            new = runner(np.arange(len(old)))[0].outcome
             doubt = stored.quadrature_error + np.asarray(new.norms.uncertainty)
-            allowed = np.minimum(6 * doubt, 0.1 * old) + _ROUNDING[old.itemsize] * old
+            allowed = np.minimum(6 * doubt, 0.1 * old) + tolerances.RERUN(old.dtype) * old
             allowed += stored.approximation + new.approximation
             if (~(np.abs(new.error - old) <= allowed) & ~np.isnan(old)).any():
                 raise ValueError(

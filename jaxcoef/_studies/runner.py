@@ -1,143 +1,58 @@
-"""Any replicates of one problem at every size, with failures retried by stronger solvers."""
+"""Any replicates of one problem, for each estimator and size, with failures tried again."""
 
+import collections
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .._core.function import stage as staged
-from .._core.numerics import poison
+from .._core import checks
 from .._core.placement import in_threads
 from .._core.status import Status
-from .._montecarlo import cost
-from .._montecarlo.experiment import Experiment, over_replicates
-from .._montecarlo.measure import Measure
-from .._solvers.features import OnFeatures
-from .._solvers.low_rank import LowRank
+from .._montecarlo.crossings import require_slope
+from .._montecarlo.experiment import Experiment, rules_for
+from .._montecarlo.measure import by_distinct_names
+from .._solvers.auto import WORTH_RETRYING
 from . import devices
+from .extras import Extras
 from .grid import Grid
-from .plan import Method, finer, stronger
-
-SOLVER_NAMES = ("Dense", "Krylov", "LowRank", "LowRank (float64)")
+from .plan import Method
+from .stage import Program, Stage
 
 _COMPILE_SECONDS = 2.0
-_WORTH_RETRYING = [
-    Status.OUT_OF_STEPS,
-    Status.OUTSIDE_BOX,
-    Status.BELOW_EXPANSION,
-    Status.ABOVE_TOLERANCE,
-]
 
 
 class Batch(NamedTuple):
     """Arrays whose first axes are replicates and sizes."""
 
-    error: Any
-    norms: Any
-    approximation: Any
-    status: Any
-    extras: dict[str, Any]
-    # An index into `SOLVER_NAMES`.
+    # An `Outcome`, in NumPy.
+    outcome: Any
+    # Its name, in UTF-8.
     solver: Any
 
 
-@dataclass(frozen=True)
-class _Program:
-    """The static part of a compiled call. Equal ones share their compilation."""
-
-    capacity: int
-    slopes: bool
-    solver: int
-
-    def __call__(self, arguments: tuple, replicates: jax.Array) -> Batch:
-        experiment, measures, key, sizes, lams = arguments
-        experiment = experiment.in_lanes(len(replicates))
-
-        def one(key: jax.Array) -> Batch:
-            def run(lams: jax.Array) -> Any:
-                return experiment.run(key, sizes, lams, self.capacity)
-
-            extras = {}
-            if self.slopes:
-                outcome, tangent = jax.jvp(run, (lams,), (jnp.ones_like(lams),))
-                extras["slope"] = tangent.error
-            else:
-                outcome = run(lams)
-            for measure in measures:
-                values = measure(experiment, key, sizes, lams, self.capacity)
-                if repeated := extras.keys() & values.keys():
-                    raise ValueError(
-                        f"two of the extras record {min(repeated)!r}; sweep once for each"
-                    )
-                extras |= {name: poison(v, outcome.status == 0) for name, v in values.items()}
-            solver = jnp.full(len(sizes), self.solver, jnp.int8)
-            return Batch(**outcome._asdict(), extras=extras, solver=solver)
-
-        return over_replicates(one, key, replicates)
-
-
-@dataclass
-class _Stage:
-    """Sizes that one compiled call serves."""
-
-    method: Method
-    # Into the grid's sizes, in increasing order of size.
-    indices: list[int]
-    program: _Program
-    arguments: tuple
-    lanes: int
-    workers: int
-
-    def run(self, replicates: np.ndarray) -> Batch:
-        """After running out of memory, halve the batch and go on."""
-        while True:
-            try:
-                parts = list(in_threads(self._call, self._shares(replicates), self.workers))
-                return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
-            except jax.errors.JaxRuntimeError as error:
-                if "RESOURCE_EXHAUSTED" not in str(error):
-                    raise
-                if self.lanes == self.workers == 1:
-                    raise MemoryError(f"one replicate does not fit: {error}") from error
-                self.lanes, self.workers = max(self.lanes // 2, 1), max(self.workers // 2, 1)
-
-    def _call(self, replicates: np.ndarray) -> Batch:
-        with self.method.precision():
-            return devices.run_replicates(self.program, self.arguments, replicates, self.lanes)
-
-    def _shares(self, replicates: np.ndarray) -> list[np.ndarray]:
-        if not len(replicates):
-            return [replicates]
-        width = self.lanes * len(devices.local_devices())
-        batches = -(-len(replicates) // width)
-        calls = -(-batches // (devices.slots(self.lanes) * self.workers)) * self.workers
-        step = -(-batches // calls) * width
-        return [replicates[start : start + step] for start in range(0, len(replicates), step)]
-
-
 class Runner:
+    """`plans` has a method for each estimator and size. Those of the extras come last."""
+
     def __init__(
         self,
         key: jax.Array,
-        methods: list[Method],
+        plans: list[list[Method]],
         grid: Grid,
         dtype: np.dtype,
         replicates: int,
-        slopes: bool,
-        measures: tuple[Measure, ...],
+        extras: Extras,
     ) -> None:
-        self._key, self._grid, self._dtype = key, grid, dtype
-        self._slopes, self._measures = slopes, measures
-        self._experiments: dict[int, Experiment] = {}
-        self._refinements: dict[int, Method | None] = {}
-        self._retries: dict[tuple[int, int, bool], _Stage | None] = {}
-        self._groups = _group(methods, grid, replicates)
-        self._stages: list[_Stage] = []
+        self._key, self._grid, self._dtype, self._extras = key, grid, dtype, extras
+        self._own = len(plans) - len(extras.estimators)
+        self._experiments: dict[tuple, Experiment] = {}
+        self._retries: dict[tuple, Stage | None] = {}
+        self._groups = _group(plans, grid, replicates)
+        self._stages: list[Stage] = []
 
-    def stages(self) -> list[_Stage]:
+    def stages(self) -> list[Stage]:
         return [self._stage(*group) for group in self._groups]
 
     def start(self) -> int:
@@ -148,91 +63,123 @@ class Runner:
         list(in_threads(lambda stage: stage.run(none), self._stages, devices.workers(1)))
         return max(s.lanes * s.workers for s in self._stages) * len(devices.local_devices())
 
-    def __call__(self, replicates: np.ndarray) -> Batch:
-        parts = [self._run(stage, replicates) for stage in self._stages]
-        order = np.argsort([index for stage in self._stages for index in stage.indices])
-        return jax.tree.map(lambda *leaves: np.concatenate(leaves, 1)[:, order], *parts)
+    def __call__(self, numbers: np.ndarray) -> list[Batch]:
+        """A batch for each of the study's own estimators."""
+        pieces = collections.defaultdict(list)
+        for stage in self._stages:
+            for arm, batch in self._run(stage, numbers).items():
+                pieces[arm].append((stage.indices, batch))
+        batches = [_side_by_side(*zip(*pieces[arm], strict=True)) for arm in sorted(pieces)]
+        errors = (batch.outcome.error for batch in batches[self._own :])
+        others = list(zip(self._extras.estimators, errors, strict=True))
+        return [
+            Batch(o._replace(extras=by_distinct_names([*o.extras.items(), *others])), solver)
+            for o, solver in batches[: self._own]
+        ]
 
-    def _run(self, stage: _Stage, replicates: np.ndarray) -> Batch:
-        batch = stage.run(replicates)
-        if batch.status.any():
-            self._retry(stage, batch, replicates)
-        return batch
+    def _run(self, stage: Stage, numbers: np.ndarray) -> dict[int, Batch]:
+        batches = {}
+        for (arm, method), outcome in zip(stage.methods.items(), stage.run(numbers), strict=True):
+            name = method.solver.name + " (float64)" * (method.dtype != self._dtype)
+            batches[arm] = Batch(
+                outcome, np.full(outcome.error.shape[:2], name[:48].encode(), "S64")
+            )
+            if outcome.status.any():
+                self._retry(stage, arm, batches[arm], numbers)
+        return batches
 
-    def _retry(self, stage: _Stage, batch: Batch, replicates: np.ndarray) -> None:
+    def _retry(self, stage: Stage, arm: int, batch: Batch, numbers: np.ndarray) -> None:
         """Each replicate climbs on its own, so its result does not depend on its batch."""
-        failed = np.isin(batch.status, _WORTH_RETRYING).any(2)
-        coarse = (batch.status == Status.ABOVE_TOLERANCE).any(2)
+        failed = np.isin(batch.outcome.status, WORTH_RETRYING).any(2)
+        coarse = (batch.outcome.status == Status.ABOVE_TOLERANCE).any(2)
         for (column, index), too_coarse in itertools.product(
             enumerate(stage.indices), [True, False]
         ):
             rows = np.flatnonzero((failed & (coarse == too_coarse))[:, column])
-            if rows.size and (retry := self._next(stage, index, too_coarse)):
+            if rows.size and (retry := self._next(arm, stage.methods[arm], index, too_coarse)):
                 # A few failures do not repay a batch whose other lanes would repeat them.
                 few = 8 * len(rows) <= retry.lanes
-                again = self._run(replace(retry, lanes=1) if few else retry, replicates[rows])
+                again = self._run(replace(retry, lanes=1) if few else retry, numbers[rows])[arm]
                 for old, new in zip(jax.tree.leaves(batch), jax.tree.leaves(again), strict=True):
                     old[rows, column] = new[:, 0]
 
-    def _next(self, stage: _Stage, index: int, too_coarse: bool) -> _Stage | None:
-        tried, known = stage.method, (id(stage.method.solver), index, too_coarse)
-        if known not in self._retries:
-            method = stronger(
-                tried,
-                lambda: self._finer(tried) if too_coarse else None,
-                self._grid.sizes[index],
-                self._grid.lams[index],
-            )
-            self._retries[known] = method and self._stage(method, [index])
+    def _next(self, arm: int, tried: Method, index: int, too_coarse: bool) -> Stage | None:
+        if (known := (arm, id(tried.solver), index, too_coarse)) not in self._retries:
+            size, lams = self._grid.sizes[index], self._grid.lams[index]
+            method = tried.after_failure(size, lams, too_coarse)
+            self._retries[known] = self._stage({arm: method}, [index]) if method else None
         return self._retries[known]
 
-    def _finer(self, method: Method) -> Method | None:
-        if id(method.solver) not in self._refinements:
-            self._refinements[id(method.solver)] = finer(method)
-        return self._refinements[id(method.solver)]
-
-    def _stage(self, method: Method, indices: list[int]) -> _Stage:
+    def _stage(self, methods: dict[int, Method], indices: list[int]) -> Stage:
         sizes, lams = self._grid.sizes[indices], self._grid.lams[indices]
-        streams = isinstance(method.solver, LowRank)
+        streams = all(method.solver.streams for method in methods.values())
         capacity = int((self._grid.sizes if streams else sizes).max())
-        name = "Krylov" if isinstance(method.solver, OnFeatures) else type(method.solver).__name__
-        name += " (float64)" * (streams and method.dtype != self._dtype)
-        if id(method.solver) not in self._experiments:
-            self._experiments[id(method.solver)] = method.experiment()
-        experiment = self._experiments[id(method.solver)]
-        job = method.job(capacity, lams)
-        with method.precision():
-            measures = tuple(
-                staged(m, method.problem.dim, method.dtype).prepared(experiment, sizes, lams)
-                for m in self._measures
-            )
-            arguments = jax.device_put(
-                (experiment, measures, self._key, sizes, lams.astype(method.dtype))
-            )
-        return _Stage(
-            method,
+        jobs = [(m.solver, m.job(capacity, lams)) for m in methods.values()]
+        with checks.precision(dtype := jobs[0][1].dtype):
+            experiments = [self._experiment(arm, m, sizes, lams) for arm, m in methods.items()]
+            arguments = jax.device_put((experiments, self._key, sizes, lams.astype(dtype)))
+        return Stage(
+            methods,
             indices,
-            _Program(capacity, self._slopes, SOLVER_NAMES.index(name)),
+            Program(capacity, self._extras.slopes),
             arguments,
-            cost.lanes(method.problem, method.solver, job),
-            devices.workers(cost.memory(method.problem, method.solver, job)),
+            max(min(solver.lanes(job) for solver, job in jobs) >> (len(jobs) - 1).bit_length(), 1),
+            devices.workers(sum(solver.memory(job) + job.result_bytes for solver, job in jobs)),
         )
 
+    def _experiment(
+        self, arm: int, method: Method, sizes: np.ndarray, lams: np.ndarray
+    ) -> Experiment:
+        problem, solver, dtype = method.arm.problem, method.solver, method.dtype
+        estimator = method.arm.estimator.staged(method.job(sizes.max(), lams))
+        if (known := (arm, id(solver), dtype)) not in self._experiments:
+            rules = jax.device_put(rules_for(problem, solver, dtype))
+            self._experiments[known] = Experiment.of(problem, estimator, solver, rules)
+            if self._extras.slopes and arm < self._own:
+                require_slope(problem, estimator, lams[-1].astype(dtype))
+        experiment = self._experiments[known]
+        if not estimator.takes_padding:
+            experiment = replace(experiment, estimator=estimator)
+        measures = self._extras.measures if arm < self._own else {}
+        ready = {name: m.staged(problem, dtype, lams.shape[1]) for name, m in measures.items()}
+        return experiment.measuring(ready, sizes, lams)
 
-def _group(methods: list[Method], grid: Grid, replicates: int) -> list[tuple[Method, list[int]]]:
-    """One stage streams every `LowRank` size. The others are padded to a few capacities, chosen to
-    minimize the time spent on compiling and on padding together."""
-    order = np.argsort(grid.sizes).tolist()
-    streamed = [i for i in order if isinstance(methods[i].solver, LowRank)]
-    whole = [i for i in order if i not in streamed]
+
+def _side_by_side(indices: tuple[list[int], ...], batches: tuple[Batch, ...]) -> Batch:
+    order = np.argsort(np.concatenate(indices))
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves, 1)[:, order], *batches)
+
+
+def _group(plans: list[list[Method]], grid: Grid, replicates: int) -> list[tuple[dict, list[int]]]:
+    """Stages. Arms in one dtype share each sample, and sizes with the same solvers a program."""
+    alike: dict[tuple, tuple[dict[int, Method], list[int]]] = {}
+    for index in np.argsort(grid.sizes).tolist():
+        for dtype in {plan[index].dtype: None for plan in plans}:
+            methods = {arm: p[index] for arm, p in enumerate(plans) if p[index].dtype == dtype}
+            solvers = dtype, *((arm, id(method.solver)) for arm, method in methods.items())
+            alike.setdefault(solvers, (methods, []))[1].append(index)
+    return [
+        (methods, group)
+        for methods, indices in alike.values()
+        for group in _capacities(list(methods.values()), indices, grid, replicates)
+    ]
+
+
+def _capacities(methods: list[Method], indices: list[int], grid: Grid, replicates: int) -> list:
+    """One pass streams all sizes. Whole samples are padded to a few capacities, chosen to minimize
+    the time spent on compiling and on padding together."""
+    if all(method.solver.streams for method in methods):
+        return [indices]
+    if not all(method.arm.estimator.takes_padding for method in methods):
+        return [[index] for index in indices]
     # The cheapest grouping of each prefix, and its seconds.
     best: list[tuple[float, list[list[int]]]] = [(0.0, [])]
-    for stop, last in enumerate(whole, 1):
-        each = replicates * methods[last].seconds(grid.sizes[last], grid.lams[last])
+    for stop, last in enumerate(indices, 1):
+        each = replicates * sum(m.seconds(grid.sizes[last], grid.lams[last]) for m in methods)
         best.append(
             min(
-                (seconds + _COMPILE_SECONDS + each * (stop - start), [*groups, whole[start:stop]])
+                (seconds + _COMPILE_SECONDS + each * (stop - start), [*groups, indices[start:stop]])
                 for start, (seconds, groups) in enumerate(best)
             )
         )
-    return [(methods[group[0]], group) for group in [*best[-1][1], streamed] if group]
+    return best[-1][1]

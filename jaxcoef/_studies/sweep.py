@@ -5,7 +5,8 @@ import json
 import os
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -13,23 +14,23 @@ import jax
 import numpy as np
 
 from .._core import checks, hardware
-from .._core.function import stage
 from .._core.placement import without_mesh
 from .._core.status import Status
-from .._montecarlo.measure import Measure
+from .._fitting.estimators import Tikhonov, as_estimator
 from .._sampling.problem import Problem, require_problem, staged
 from .._sampling.tails import has_finite_variance
-from .._solvers.base import Solver
+from .._solvers.base import Job, Solver
 from . import devices, hosts
 from .checkpoint import opened, stored_lams
 from .collect import Goal, collect
+from .extras import Extras
 from .grid import Grid, Lams, make_grid
 from .identity import EDITION, differences, identity
 from .lam_search import searched_lams
-from .plan import FLOAT64, plan
+from .plan import Arm, plan
 from .result import from_records
 from .resuming import require_comparable, require_same_errors
-from .runner import SOLVER_NAMES, Batch, Runner
+from .runner import Batch, Runner
 from .storage import Record, Records
 
 
@@ -43,9 +44,10 @@ def sweep(
     checkpoint: str | os.PathLike | None = None,
     progress: bool | None = None,
     solver: Solver | None = None,
+    estimator: Any = None,
     dtype: Any = np.float64,
     slopes: bool = False,
-    extras: Sequence[Measure] = (),
+    extras: Sequence | Mapping = (),
     rtol: float | None = None,
     max_seconds: float | None = None,
     trust_checkpoint: bool = False,
@@ -67,76 +69,97 @@ def sweep(
         progress: whether to show a bar. By default, only on a terminal.
         solver: one of `jaxcoef.solvers`. By default, `LowRank` wherever it is safe and cheaper,
             and `Krylov` elsewhere.
+        estimator: as in `fit`, or a dict of them to compare on samples that are drawn once.
         dtype: float64 or float32, whatever JAX's own setting is.
         slopes: also record the derivative in `lam`, as `extras["slope"]`.
-        extras: further measures on the same samples, from `jaxcoef.theory`.
+        extras: further measures of the same fits, in a dict by name or in a list. Each is from
+            `jaxcoef.measures` or `jaxcoef.theory`, or is a JAX function `(predict, problem)` that
+            gives a value for each `lam`. An estimator among them records its own L2 error.
         rtol: stop once every standard error is at most this fraction of its mean.
         max_seconds: stop after about this long, or after the first replicates.
         trust_checkpoint: resume even if the problem runs code that cannot be compared with the
             checkpoint's, such as a host callback. You then vouch that it has not changed.
 
     Returns:
-        A `Sweep`, or for a dict of problems a `Comparison`.
+        A `Sweep`, or for a dict of problems or estimators a `Comparison`. If both are dicts, its
+        names are "problem, estimator".
     """
     started, dtype = time.monotonic(), checks.driver_dtype(dtype)
-    problems, replicates = _by_name(problem), checks.count("replicates", replicates)
+    if checks.is_traced(problem, estimator):
+        raise TypeError("sweep runs on the host and cannot be traced; use expected_error instead")
+    problems = _by_name("problem", problem, require_problem)
+    estimators = _by_name("estimator", estimator, as_estimator)
+    arms, recorded = _arms(problems, estimators), Extras.of(extras, slopes)
+    replicates = checks.count("replicates", replicates)
     if rtol is not None:
         rtol = checks.parameter("rtol", rtol, checks.POSITIVE)
     deadline = np.inf
     if max_seconds is not None:
         deadline = started + checks.parameter("max_seconds", max_seconds, checks.POSITIVE)
-    if not isinstance(extras, Sequence) or not all(isinstance(e, Measure) for e in extras):
-        raise TypeError(f"extras must be a list of measures from jaxcoef.theory, got {extras!r}")
-    if extras and dtype != FLOAT64:
-        raise ValueError(f"extras need dtype float64, got {dtype}")
 
     # A sweep spreads its replicates itself, whatever mesh or device its arguments were made for.
     with checks.precision(dtype), without_mesh(), hosts.one_plan():
         with hosts.together():
             key = _uncommitted(checks.random_key(key))
-            finite = {name: has_finite_variance(p, dtype) for name, p in problems.items()}
+            finite = {name: has_finite_variance(arm.problem, dtype) for name, arm in arms.items()}
             if rtol is not None and not all(finite.values()):
                 raise ValueError(
                     "rtol needs a standard error, and this noise has infinite variance"
                 )
         if lams is None and not len(lams := stored_lams(checkpoint)):
-            lams = searched_lams(sweep, key, problems, sizes, solver, dtype, max_seconds)
+            trial = partial(sweep, key, problems, sizes, estimator=estimators, solver=solver)
+            lams = searched_lams(trial, key, list(arms.values()), sizes, solver, dtype, max_seconds)
         with hosts.together():
             grid = make_grid(sizes, lams)
-            _require_room(replicates, len(problems) * grid.lams.size * (1 + slopes + len(extras)))
-            settings = {"solver": solver, "dtype": dtype, "slopes": slopes, "extras": list(extras)}
-            infos = {name: _info(key, p, grid, settings) for name, p in problems.items()}
+            _require_room(replicates, len(arms) * grid.lams.size * (1 + slopes + len(extras)))
+            parts = {
+                name: _staged(arm, grid, recorded, solver, dtype) for name, arm in arms.items()
+            }
+            infos = {name: _info(key, arms[name], parts[name], grid, recorded) for name in arms}
             stops_early = rtol is not None or max_seconds is not None
             share = 1 if stops_early else -(-replicates // jax.device_count())
-            plans = plan(list(problems.values()), grid.sizes, grid.lams, solver, dtype, share)
-        _require_one_study(key, problems, grid, replicates=replicates, rtol=rtol, dtype=dtype)
-        runners = [Runner(key, p, grid, dtype, replicates, slopes, tuple(extras)) for p in plans]
+            everyone = [*estimators.values(), *recorded.estimators.values()]
+            pairs = [Arm(p, e) for p in problems.values() for e in everyone]
+            plans = iter(plan(pairs, grid.sizes, grid.lams, solver, dtype, share))
+        _require_one_study(key, parts, grid, replicates=replicates, rtol=rtol)
+        runners = [
+            Runner(key, [next(plans) for _ in everyone], grid, dtype, replicates, recorded)
+            for _ in problems
+        ]
 
         def describe(batches: list[Batch]) -> Records:
             return {
                 name: _record(batch, grid, finite[name], infos[name])
-                for name, batch in zip(problems, batches, strict=True)
+                for name, batch in zip(arms, batches, strict=True)
             }
 
         with opened(checkpoint, {name: info["identity"] for name, info in infos.items()}) as store:
             if store.found and not trust_checkpoint:
-                parts = [stage((p, list(extras)), p.dim, dtype) for p in problems.values()]
-                require_comparable(parts, checkpoint)
+                require_comparable(list(parts.values()), checkpoint)
             require_same_errors(store.found, runners, checkpoint)
             records = collect(runners, describe, store, Goal(replicates, rtol, deadline), progress)
     _report_failures(records)
     return from_records(records)
 
 
-def _by_name(problem: Problem | Mapping[Any, Problem]) -> dict[str | None, Problem]:
-    if checks.is_traced(problem):
-        raise TypeError("sweep runs on the host and cannot be traced; use expected_error instead")
-    if not isinstance(problem, Mapping):
-        return {None: require_problem(problem)}
-    problems: dict[str | None, Problem] = {str(n): require_problem(p) for n, p in problem.items()}
-    if not problems or len(problems) < len(problem):
-        raise ValueError(f"problem must have distinct names, at least one, got {list(problem)}")
-    return problems
+def _by_name(what: str, given: Any, checked: Callable[[Any], Any]) -> dict[str | None, Any]:
+    if not isinstance(given, Mapping):
+        return {None: checked(given)}
+    named: dict[str | None, Any] = {str(name): checked(item) for name, item in given.items()}
+    if not named or len(named) < len(given):
+        raise ValueError(f"{what} must have distinct names, at least one, got {list(given)}")
+    return named
+
+
+def _arms(problems: dict, estimators: dict) -> dict[str | None, Arm]:
+    arms = {
+        a if b is None else b if a is None else f"{a}, {b}": Arm(problem, estimator)
+        for a, problem in problems.items()
+        for b, estimator in estimators.items()
+    }
+    if len(arms) < len(problems) * len(estimators):
+        raise ValueError("two pairs of a problem and an estimator have one name; rename one")
+    return arms
 
 
 def _uncommitted(key: jax.Array) -> jax.Array:
@@ -144,12 +167,16 @@ def _uncommitted(key: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
 
 
-def _require_one_study(key: jax.Array, problems: dict, grid: Grid, **settings: Any) -> None:
+def _require_one_study(key: jax.Array, arms: dict, grid: Grid, **settings: Any) -> None:
     """Hosts may round their numbers differently, so those are compared in float32."""
     if jax.process_count() == 1:
         return
-    ready = [staged(problem, FLOAT64) for problem in problems.values()]
-    parts = {"key": jax.random.key_data(key), "problems": ready, **grid._asdict(), **settings}
+    parts = {
+        "key": jax.random.key_data(key),
+        "arms": list(arms.values()),
+        **grid._asdict(),
+        **settings,
+    }
     rounded = jax.tree.map(lambda v: v.astype("f4") if eqx.is_inexact_array(v) else v, parts)
     first, *others = map(json.loads, hosts.gather(json.dumps(identity(**rounded))))
     for number, other in enumerate(others, 1):
@@ -168,37 +195,57 @@ def _require_room(replicates: int, cells: int) -> None:
         )
 
 
-def _info(key: jax.Array, problem: Problem, grid: Grid, settings: dict[str, Any]) -> dict[str, Any]:
-    words, dtype = np.asarray(jax.random.key_data(key)), settings["dtype"]
-    ready = staged(problem, dtype)
-    settings = settings | {"extras": stage(settings["extras"], problem.dim, dtype)}
-    if problem.dim == 2:
+def _staged(arm: Arm, grid: Grid, extras: Extras, solver: Any, dtype: np.dtype) -> dict[str, Any]:
+    """All that decides an arm's results, apart from the key and the grid."""
+    problem, estimator = staged(arm.problem, dtype), arm.estimator
+    job = Job.of(grid.sizes[0], problem.dim, dtype, grid.lams[0])
+    sizes = grid.sizes[:1] if estimator.takes_padding else grid.sizes
+    versions = [estimator.staged(job._replace(size=int(size))) for size in sizes]
+    return {
+        "dtype": dtype,
+        "solver": solver,
+        "problem": problem,
+        "estimator": None if type(estimator) is Tikhonov else versions,
+        "extras": extras.staged(problem, job),
+        "slopes": extras.slopes,
+    }
+
+
+def _info(key: jax.Array, arm: Arm, parts: dict, grid: Grid, extras: Extras) -> dict[str, Any]:
+    words, dtype = np.asarray(jax.random.key_data(key)), parts["dtype"]
+    if arm.problem.dim == 2:
         # Release 0.1 had another rule, whose errors must not be mixed with these.
-        settings |= {"the quadrature": "four grids"}
+        parts = parts | {"the quadrature": "four grids"}
     # These change what a key draws, and show in no program.
     kind, is_partitionable = str(jax.random.key_impl(key)), jax.threefry_partitionable.value
     if (kind, is_partitionable) != ("threefry2x32", True):
-        settings |= {"random": f"{kind}, jax_threefry_partitionable = {is_partitionable}"}
+        parts = parts | {"random": f"{kind}, jax_threefry_partitionable = {is_partitionable}"}
     packages = "jaxcoef", "jax", "jaxlib", "numpy"
+    squares = (name for name, measure in extras.measures.items() if measure.is_square)
     return {
         "key": words.tolist(),
-        "problem": repr(problem),
+        "problem": repr(arm.problem),
+        "estimator": arm.estimator.name,
         "dtype": dtype.name,
         "device": devices.describe(),
         "versions": {name: importlib.import_module(name).__version__ for name in packages},
-        "identity": identity(key=words, **grid._asdict(), **settings, problem=ready) | EDITION,
+        "squares": {name: has_finite_variance(arm.problem, dtype, 2) for name in squares},
+        "identity": identity(key=words, **grid._asdict(), **parts) | EDITION,
     }
 
 
 def _record(batch: Batch, grid: Grid, finite_variance: bool, info: dict[str, Any]) -> Record:
+    outcome = batch.outcome
     return Record(
-        errors=batch.error.astype(info["dtype"]),
-        status=batch.status.max(0),
-        group_means=batch.norms.by_group.mean(0, dtype=float),
-        unresolved=batch.norms.unresolved.mean(0, dtype=float),
-        refinement=batch.approximation.mean(0, dtype=float),
-        extras={name: values.astype(info["dtype"]) for name, values in batch.extras.items()},
-        solvers=tuple(", ".join(SOLVER_NAMES[i] for i in np.unique(s)) for s in batch.solver.T),
+        errors=outcome.error.astype(info["dtype"]),
+        status=outcome.status.max(0),
+        group_means=outcome.norms.by_group.mean(0, dtype=float),
+        unresolved=outcome.norms.unresolved.mean(0, dtype=float),
+        refinement=outcome.approximation.mean(0, dtype=float),
+        extras={name: values.astype(info["dtype"]) for name, values in outcome.extras.items()},
+        solvers=tuple(
+            b", ".join(sorted(set(s))).decode(errors="ignore") for s in batch.solver.T.tolist()
+        ),
         finite_variance=finite_variance,
         info=info,
         **grid._asdict(),
@@ -218,7 +265,13 @@ def _report_failures(records: Records) -> None:
                 f"at sizes {record.sizes[failed.any(1)].tolist()} for lam up to "
                 f"{record.lams[failed].max():.3g}: {Status(code).advice}"
             )
+        for extra, values in record.extras.items():
+            if (lost := (np.isnan(values) > np.isnan(record.errors)).any((0, 2))).any():
+                reports.append(
+                    f"{place}extras[{extra!r}] failed at sizes {record.sizes[lost].tolist()}. If "
+                    "it predicts outside the sample's box, pass solver=LowRank(box=...) or Krylov()"
+                )
     if all(np.isnan(errors).all() for record in records.values() for errors in record.errors):
         raise ValueError("; ".join(reports))
     for report in reports:
-        warnings.warn(f"{report}. Those errors are NaN.", RuntimeWarning, stacklevel=3)
+        warnings.warn(f"{report}. Those values are NaN.", RuntimeWarning, stacklevel=3)

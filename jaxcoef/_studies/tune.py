@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,26 +11,26 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from .._core import checks
-from .._core.numerics import chebyshev_sum
+from .._core import checks, tolerances
 from .._core.placement import without_mesh
+from .._fitting.estimators import as_estimator
 from .._fitting.positive import keep_positive
-from .._montecarlo.errors import expected_error
+from .._montecarlo.expected_error import expected_error
 from .._sampling.problem import Problem, require_problem
 from .._solvers.base import Solver
 from .estimate import Estimate
 from .lam_search import limit_scale
-from .plan import choose
+from .plan import Arm, choose
+from .result import Sweep
 from .sweep import sweep
 
 # Scanned values for each factor of e in lam. An error is analytic in log(lam), within pi of the
 # real axis, so this many interpolate it to about 1e-8.
 _DENSITY = 6
-_LAM_STEPS = 200
 
 
 class History(NamedTuple):
-    """The optimizer's path."""
+    """The steps on the kernel, if any; then the best scanned point and the minimum."""
 
     lam: np.ndarray
     error: np.ndarray
@@ -43,7 +43,7 @@ class Tuned:
     Attributes:
         lam: where it lies.
         error: its value.
-        lam_stderr: the standard error of `lam`; NaN at an edge.
+        lam_stderr: the standard error of `lam`; NaN at an edge, or if the error is not smooth.
         stderr: the standard error of `error`.
         at_edge: whether `lam` is an end of the range, with the error still falling there.
         problem: the problem, with its kernel tuned if that was asked.
@@ -69,17 +69,19 @@ def tune(
     parameters: Callable[[Any], Any] | None = None,
     steps: int = 60,
     solver: Solver | None = None,
+    estimator: Any = None,
     dtype: Any = np.float64,
 ) -> Tuned:
     """Minimize `expected_error`, on the same samples throughout.
 
-    Each replicate is factorized once, for a scan of the whole range. optax then descends from the
-    scan's best point on the interpolant in `log(lam)`, which needs no further fit.
+    Each replicate is factorized once, for a scan of the whole range. The minimum is then found on
+    the interpolant in `log(lam)`, which needs no further fit.
 
     Args:
-        key: as in `sweep`, like `problem`, `replicates`, `solver` and `dtype`.
+        key: as in `sweep`, like `problem`, `replicates`, `solver`, `estimator` and `dtype`.
         size: the sample size.
-        lam_range: by default, from `1e-9` (`1e-5` in float32) to `10` times `sup|k|**2`.
+        lam_range: by default, from `1e-9` (`1e-5` in float32) to `10` times `sup|k|**2`, or
+            `sup|k|` for kernel ridge, or 1 for a function.
         parameters: picks the kernel's parameters to tune as well: `lambda k: k.width`, say, or
             `jax.tree.leaves` for all. They keep their signs, and reach a local minimum.
         steps: Adam's steps on those parameters, each of which fits every replicate.
@@ -98,18 +100,24 @@ def tune(
                 f"lam_range must be a pair (low, high) with low < high, got {lam_range}"
             )
 
+    if isinstance(estimator, Mapping):
+        raise TypeError("tune takes one estimator; call it once for each")
+    options = {"solver": solver, "estimator": estimator}
+
     def best_lam(problem: Problem) -> Tuned:
-        usual = np.array([1e-9 if dtype.itemsize == 8 else 1e-5, 10])
-        ends = (
-            limit_scale(key, problem, dtype) * usual if lam_range is None else np.array(lam_range)
-        )
-        return _tune_lam(key, problem, size, replicates, np.log(ends), solver, dtype)
+        def errors(lams: np.ndarray) -> Sweep:
+            return sweep(key, problem, [size], lams, replicates, dtype=dtype, **options)
+
+        if lam_range is not None:
+            return _tune_lam(errors, problem, np.log(lam_range))
+        scale = limit_scale(key, Arm(problem, as_estimator(estimator)), dtype)
+        return _tune_lam(errors, problem, np.log(scale * np.array(tolerances.TUNED_RANGE(dtype))))
 
     with checks.precision(dtype), without_mesh():
         tuned = best_lam(problem)
         if parameters is not None:
             steps = checks.count("steps", steps)
-            problem, path = _tune_kernel(key, tuned, size, replicates, parameters, steps, solver)
+            problem, path = _tune_kernel(key, tuned, size, replicates, parameters, steps, options)
             tuned = best_lam(problem)
             tuned = dataclasses.replace(
                 tuned, history=History(*map(np.append, path, tuned.history))
@@ -120,58 +128,39 @@ def tune(
     return tuned
 
 
-def _tune_lam(
-    key: jax.Array,
-    problem: Problem,
-    size: int,
-    replicates: int,
-    log_range: np.ndarray,
-    solver: Solver | None,
-    dtype: np.dtype,
-) -> Tuned:
+def _tune_lam(errors: Callable[[np.ndarray], Sweep], problem: Problem, log_range: Any) -> Tuned:
+    from scipy.optimize import brentq  # Slow to import.
+
     middle, half = log_range.mean(), np.ptp(log_range) / 2
     nodes = chebyshev.chebpts2(16 * int(2 * half * _DENSITY / 16 + 2))
-    study = sweep(
-        key, problem, [size], np.exp(middle + half * nodes), replicates, solver=solver, dtype=dtype
-    )
+    study = errors(np.exp(middle + half * nodes))
     if not study.ok.all():
         raise ValueError("some fits failed in lam_range; raise its lower end")
     # One series for each replicate, in the position within the range.
     series = chebyshev.chebfit(nodes, study.errors[:, 0].T, len(nodes) - 1)
-    best = study.mean[0].argmin()
-    with jax.enable_x64(True):
-        path = np.asarray(_descend(series.mean(1), nodes[best], 0.1 / half))
-    errors = chebyshev.chebval(path, series.mean(1))
-    position = path[-1]
+    mean, best = series.mean(1), study.mean[0].argmin()
+    slope, position = chebyshev.Chebyshev(mean).deriv(), nodes[best]
+    low, high = nodes[np.clip([best - 1, best + 1], 0, len(nodes) - 1)]
+    # An estimator of the user's may not be smooth in lam. The best scanned value then stands.
+    is_smooth = (
+        np.abs(mean[-8:]).max() <= tolerances.ACCURACY(study.errors.dtype) * study.mean.min()
+    )
+    if is_smooth and slope(low) < 0 < slope(high):
+        position = brentq(slope, low, high, xtol=1e-14)
 
     def at_minimum(order: int) -> Estimate:
         values = chebyshev.chebval(position, chebyshev.chebder(series, order))
         return Estimate(values[:, None, None], study.finite_variance)
 
-    lam, at_edge = float(np.exp(middle + half * position)), bool(abs(position) == 1)
+    path, at_edge = np.array([nodes[best], position]), bool(abs(position) == 1)
+    history = History(np.exp(middle + half * path), chebyshev.chebval(path, mean))
+    lam, error = float(history.lam[-1]), float(history.error[-1])
     # The minimum moves by the noise in the slope over the curvature.
-    shift = np.nan if at_edge else at_minimum(1).stderr.item() / at_minimum(2).mean.item()
-    stderr = np.hypot(at_minimum(0).stderr.item(), study.quadrature_error[0, best])
-    history = History(np.exp(middle + half * path), errors)
-    return Tuned(
-        lam, float(errors[-1]), float(lam * half * shift), float(stderr), at_edge, problem, history
+    shift = (
+        at_minimum(1).stderr.item() / at_minimum(2).mean.item() if is_smooth > at_edge else np.nan
     )
-
-
-@jax.jit
-def _descend(series: jax.Array, start: jax.Array, rate: jax.Array) -> jax.Array:
-    """Rprop reads only the slope's sign, so it converges however flat the minimum is."""
-    import optax  # Slow to import.
-
-    optimizer = optax.rprop(1.0, min_step_size=0.0, max_step_size=1.0)
-
-    def step(state: tuple, _: None) -> tuple[tuple, jax.Array]:
-        position, memory = state
-        slope = jax.grad(chebyshev_sum, 1)(series[1:], position)
-        change, memory = optimizer.update(slope, memory)
-        return (jnp.clip(position + rate * change, -1, 1), memory), position
-
-    return jax.lax.scan(step, (start, optimizer.init(start)), length=_LAM_STEPS)[1]
+    stderr = np.hypot(at_minimum(0).stderr.item(), study.quadrature_error[0, best])
+    return Tuned(lam, error, float(lam * half * shift), float(stderr), at_edge, problem, history)
 
 
 def _tune_kernel(
@@ -181,9 +170,11 @@ def _tune_kernel(
     replicates: int,
     parameters: Callable[[Any], Any],
     steps: int,
-    solver: Solver | None,
+    options: dict[str, Any],
 ) -> tuple[Problem, History]:
     import optax  # Slow to import.
+
+    solver, estimator = options["solver"], options["estimator"]
 
     def problem_with(values: Any) -> Problem:
         return eqx.tree_at(lambda problem: parameters(problem.kernel), start.problem, values)
@@ -196,7 +187,13 @@ def _tune_kernel(
     @jax.value_and_grad
     def objective(point: tuple, solver: Solver) -> jax.Array:
         error = expected_error(
-            key, problem_with(point[0]), size, point[1], replicates, solver=solver
+            key,
+            problem_with(point[0]),
+            size,
+            point[1],
+            replicates,
+            solver=solver,
+            estimator=estimator,
         )
         return jnp.log(error)
 
@@ -206,7 +203,9 @@ def _tune_kernel(
     for _ in range(steps):
         now = jax.device_get(point)
         # An expansion serves only nearby kernels, and costs a compilation when it changes.
-        fixed = solver or (choose(problem_with(now[0]), size, now[1]) if size > 4096 else None)
+        fixed = solver
+        if size > 4096 and not solver:
+            fixed = choose(problem_with(now[0]), size, now[1], estimator=estimator)
         value, gradient = objective(point, fixed)
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((value, gradient))):
             break

@@ -3,17 +3,20 @@
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from .._core.numerics import einsum, matmul
-from .._kernels.algebra import Adjoint
-from .._kernels.gram import gram_product
-from .._montecarlo.experiment import Experiment, Grid, Sizes
-from .._montecarlo.measure import Measure
+from .._montecarlo.experiment import Experiment, nodes_for
+from .._montecarlo.measure import Measure, Replicate
 from .._quadrature.rule import Norms, integrate
-from .._solvers.base import Data
+from .._sampling.problem import Problem
+from .._solvers.derivative import Lams
+from .._solvers.fits import Nodes
+from .._solvers.ridge import tikhonov
+from .host import require_tikhonov
 from .population import Population, operators_for, regularization_error
 
 
@@ -28,13 +31,13 @@ class _AtSize(NamedTuple):
 
 class _Shared(NamedTuple):
     # The points of all the marginals, and `F` there and at the points of each rule.
-    points: Array
+    nodes: Nodes
     features: Array
     tables: list[Array]
-    # For `LowRank`, its `phi` at `points`.
-    phi: Array | None
+    # So large that the fit there is `h / lam` to rounding, where `h = U S U* y`.
+    huge_lam: Float[Array, "1"]
     by_size: _AtSize
-    constant: dict[str, Grid]
+    constant: dict[str, Float[Array, "sizes lams"]]
 
 
 class Decomposition(Measure):
@@ -49,9 +52,14 @@ class Decomposition(Measure):
     def __init__(self) -> None:
         self.shared = None
 
+    @property
+    def name(self) -> str:
+        return "sample"
+
     def prepared(
         self, experiment: Experiment, sizes: np.ndarray, lams: np.ndarray
     ) -> "Decomposition":
+        require_tikhonov("Decomposition", experiment)
         population = Population(operators_for(experiment.problem, lams))
         marginal, excess = population.marginal, population.marginal.excess(sizes)
         points = np.concatenate([part.points for part in marginal.parts])
@@ -68,10 +76,10 @@ class Decomposition(Measure):
             *population.spectra(excess),
         )
         shared: Any = (
-            points,
+            nodes_for(experiment.solver, jnp.asarray(points)),
             population.features(points),
             [population.features(rule.points) for rule in experiment.rules],
-            experiment.factors[0].phi(jnp.asarray(points)) if experiment.factors else None,
+            1e20 * population.operators.singular_values[:1] ** 2 + lams.max(),
             _AtSize(*fields),
             {
                 "measure": population.norms(displacement),
@@ -80,47 +88,25 @@ class Decomposition(Measure):
         )
         return eqx.tree_at(lambda m: m.shared, self, _Shared(*shared), is_leaf=lambda n: n is None)
 
-    def __call__(
-        self, experiment: Experiment, key: Array, sizes: Sizes, lams: Grid, capacity: int
-    ) -> dict[str, Grid]:
-        shared, kernel, rules = self.shared, experiment.problem.kernel, experiment.rules
+    def __call__(self, predict: Replicate, problem: Problem) -> dict[str, Lams]:
+        shared, experiment, lam = self.shared, predict.experiment, predict.lams
         assert shared
+        known, constant = jax.tree.map(lambda v: v[predict.row], (shared.by_size, shared.constant))
+        smoothed = experiment.solver.solve(predict.sample, shared.huge_lam)
 
-        def parts(values: Any, smoothed: Array, lam: Array, known: _AtSize) -> Array:
-            """`values(i)` is `f_z` for each lam, then `h = U S U* y`, at rule `i`'s points."""
-            pull = matmul(matmul(known.mean_weights * smoothed, shared.features), known.vectors)
-            theta = matmul(pull[None] / (known.spectrum[None] + lam[:, None]), known.vectors.T)
+        def h(nodes: Nodes) -> Float[Array, "n 1"]:
+            return smoothed.at(nodes) * shared.huge_lam[None]
 
-            def norms(i: int) -> Norms:
-                fitted, h = jnp.split(values(i), [len(lam)], 1)
-                g = (h - einsum("nf,lf->nl", shared.tables[i], theta)) / lam[None]
-                limit = einsum("nf,lf->nl", shared.tables[i], known.regularized)
-                return rules[i].norms(jnp.hstack([fitted - limit, fitted - g, g - limit]))
+        pull = matmul(
+            matmul(known.mean_weights * h(shared.nodes)[:, 0], shared.features), known.vectors
+        )
+        theta = matmul(pull[None] * tikhonov(known.spectrum, lam), known.vectors.T)
 
-            return integrate(rules, norms).value.reshape(3, -1)
+        def norms(i: int) -> Norms:
+            nodes, table = experiment.nodes[i], shared.tables[i]
+            g = (h(nodes) - einsum("nf,lf->nl", table, theta)) / lam[None]
+            fitted, limit = predict.fit.at(nodes), einsum("nf,lf->nl", table, known.regularized)
+            return experiment.rules[i].norms(jnp.hstack([fitted - limit, fitted - g, g - limit]))
 
-        def whole(data: Data, row: tuple) -> Array:
-            coef = experiment.solver.solve(kernel, data, row[0]).coef[:, 0]
-            back = gram_product(Adjoint(kernel), data.x, data.x, data.y[:, 0]) * data.counted
-            back = back / data.size.astype(back.dtype) ** 2
-            columns = jnp.vstack([coef, back]).T
-            smoothed = gram_product(kernel, shared.points, data.x, back)
-            return parts(
-                lambda i: gram_product(kernel, rules[i].points, data.x, columns), smoothed, *row
-            )
-
-        def streamed(totals: list, size: Array, row: tuple) -> Array:
-            factors, tables = experiment.factors[0], experiment.tables[0]
-            moments = factors.means(totals[0], size)
-            back = matmul(moments.cross[0], moments.right)
-            weights = jnp.vstack([factors.solve(totals[0], size, row[0])[1][:, 0], back])
-            return parts(
-                lambda i: einsum("nr,kr->nk", tables[i], weights), matmul(shared.phi, back), *row
-            )
-
-        rows = lams, shared.by_size
-        if experiment.factors:
-            norms = experiment.by_moments(key, sizes, capacity, experiment.sums, streamed, rows)
-        else:
-            norms = experiment.by_sample(key, sizes, capacity, whole, rows)
-        return {"sample": norms[:, 0], "I": norms[:, 1], "II": norms[:, 2], **shared.constant}
+        sample, first, second = integrate(experiment.rules, norms).value.reshape(3, -1)
+        return {"sample": sample, "I": first, "II": second, **constant}

@@ -73,7 +73,8 @@ def discretize(marginal: Marginal, nodes: int, target: Target | None = None) -> 
         )
     if isinstance(marginal, Markov):
         return _slabs(marginal, nodes, target)
-    assert isinstance(marginal, Mixture | Contraction | Shift)
+    if not isinstance(marginal, Mixture | Contraction | Shift):
+        raise TypeError(f"the theory knows only the built-in drifts, got {type(marginal).__name__}")
     limit = discretize(marginal.limit, nodes, target)
     settles = limit.settles and marginal.schedule is None
     if isinstance(marginal, Mixture):

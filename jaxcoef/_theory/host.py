@@ -9,13 +9,14 @@ import numpy as np
 
 from .._core import checks
 from .._core.function import Function, Signature, wrap
+from .._fitting.estimators import Tikhonov
 from .._kernels.algebra import Kernel
 from .._kernels.gram import gram_matrix
+from .._montecarlo.experiment import Experiment
 from .._sampling.problem import Problem
 
 FLOAT = np.dtype(np.float64)
 Kind = Literal["exact", "upper bound", "estimate"]
-_LARGEST_DENSE = 8192
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -33,12 +34,11 @@ class Constant(float):
         return f"{float(self):.6g} ({self.kind})"
 
 
-def require_dense(name: str, size: int) -> None:
-    if size > _LARGEST_DENSE:
-        raise ValueError(
-            f"{name} needs LowRank, or a dense factorization and so sizes up to {_LARGEST_DENSE}; "
-            f"got {size}"
-        )
+def require_tikhonov(name: str, experiment: Experiment) -> None:
+    if not isinstance(experiment.estimator, Tikhonov):
+        raise ValueError(f"among the extras, {name} describes only the default estimator")
+    if experiment.dtype != FLOAT:
+        raise ValueError(f"among the extras, {name} needs dtype float64, got {experiment.dtype}")
 
 
 def in_float64(function: F) -> F:

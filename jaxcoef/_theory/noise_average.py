@@ -1,21 +1,24 @@
 """The expected squared error given the points, in closed form."""
 
-from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
-from .._core.numerics import einsum, matmul, safe_sqrt
-from .._kernels.gram import gram_product
-from .._montecarlo.experiment import Experiment, Grid, Sizes
-from .._montecarlo.measure import Measure
+from .._core.numerics import einsum, safe_sqrt
+from .._montecarlo.experiment import Experiment
+from .._montecarlo.measure import Measure, Replicate
 from .._quadrature.rule import Norms, integrate
-from .._solvers.base import Data
-from .._solvers.dense import DenseRidge
-from .._solvers.factors import Block
-from .host import noise_variance, require_dense
+from .._sampling.problem import Problem
+from .._sampling.source import Data
+from .._solvers.dense import Dense
+from .._solvers.derivative import Lams
+from .._solvers.ridge import tikhonov
+from .host import noise_variance, require_tikhonov
+
+_LARGEST_DENSE = 8192
 
 
 class NoiseAverage(Measure):
@@ -25,73 +28,55 @@ class NoiseAverage(Measure):
     root of the mean "squared error" is not the sweep's `mean`, and lies above it.
     """
 
-    def prepared(
-        self, experiment: Experiment, sizes: np.ndarray, lams: np.ndarray
-    ) -> "NoiseAverage":
+    @property
+    def name(self) -> str:
+        return "squared error"
+
+    def prepared(self, experiment: Experiment, sizes: np.ndarray, lams: np.ndarray) -> Measure:
+        require_tikhonov("NoiseAverage", experiment)
         noise = experiment.problem.noise
         if noise and not (noise.tail_index or 0) > 2:
-            raise ValueError("NoiseAverage needs built-in noise of finite variance")
-        if not experiment.factors:
-            require_dense("NoiseAverage", sizes.max())
+            raise ValueError("NoiseAverage needs noise of known and finite variance")
+        if not experiment.solver.streams and sizes.max() > _LARGEST_DENSE:
+            raise ValueError(
+                "NoiseAverage needs LowRank, or a dense factorization and so sizes up to "
+                f"{_LARGEST_DENSE}; got {sizes.max()}"
+            )
         return self
 
-    def __call__(
-        self, experiment: Experiment, key: Array, sizes: Sizes, lams: Grid, capacity: int
-    ) -> dict[str, Grid]:
-        problem, rules = experiment.problem, experiment.rules
+    def sums(self, experiment: Experiment, block: Data) -> list:
+        return [experiment.solver.sums(view(experiment.problem, block), 2) for view in _VIEWS]
 
-        def clean(x: Array) -> tuple[Array, Array]:
-            target = jax.vmap(problem.target)(x)
-            return target, noise_variance(problem, x)
+    def __call__(self, predict: Replicate, problem: Problem) -> dict[str, Lams]:
+        experiment, rules = predict.experiment, predict.experiment.rules
+        solver: Any = experiment.solver if experiment.solver.streams else Dense()
+        clean, noisy = (
+            predict.sample._replace(view=partial(view, problem), sums=sums)
+            for view, sums in zip(_VIEWS, predict.sums, strict=True)
+        )
+        modes = solver.modes(clean, noisy)
+        gains = tikhonov(modes.squares, predict.lams)
 
-        def norms(modes: Callable, gains: Array, signal: Array, spread: Array) -> Array:
-            """The fit is `modes @ (gains * (signal + noise))`, the noise of covariance `spread`."""
+        def norms(i: int) -> Norms:
+            values, weights = modes.functions.at(experiment.nodes[i]), rules[i].weights
+            grouped = values.reshape(*weights.shape, -1)
+            overlap = einsum("gna,gnb->gab", grouped * weights[..., None], grouped)
+            spread = einsum("la,gab->lgb", gains, overlap * modes.spread[None])
+            variance = (spread * gains[:, None]).sum(-1)
+            bias = rules[i].errors(einsum("na,la->nl", values, gains * modes.signal[None]))
+            by_group = jnp.vstack([bias.by_group, safe_sqrt(jnp.maximum(variance, 0))])
+            return Norms(by_group, jnp.zeros_like(by_group[:, 0]))
 
-            def by_rule(i: int) -> Norms:
-                values, weights = modes(i), rules[i].weights
-                grouped = values.reshape(*weights.shape, -1)
-                overlap = einsum("gna,gnb->gab", grouped * weights[..., None], grouped)
-                variance = (
-                    einsum("la,gab->lgb", gains, overlap * spread[None]) * gains[:, None]
-                ).sum(-1)
-                bias = rules[i].errors(einsum("na,la->nl", values, gains * signal[None]))
-                by_group = jnp.vstack([bias.by_group, safe_sqrt(jnp.maximum(variance, 0))])
-                return Norms(by_group, jnp.zeros_like(by_group[:, 0]))
+        bias, variance = integrate(rules, norms).value.reshape(2, -1) ** 2
+        return {"squared bias": bias, "variance": variance, "squared error": bias + variance}
 
-            return integrate(rules, by_rule).value.reshape(2, -1) ** 2
 
-        def whole(data: Data, lam: Array) -> Array:
-            system = DenseRidge.of(problem.kernel, data)
-            (u, s, vt), (target, variance) = system.svd(), clean(data.x)
-            columns = vt.T * system.columns[:, None]
-            return norms(
-                lambda i: gram_product(problem.kernel, rules[i].points, data.x, columns),
-                s[None] / (s[None] ** 2 + lam[:, None]),
-                matmul(target * data.counted, u),
-                einsum("ta,tb->ab", u * (variance * data.counted)[:, None], u),
-            )
+def _without_noise(problem: Problem, data: Data) -> Data:
+    return Data(data.x, jax.vmap(problem.target)(data.x)[:, None], None, data.size)
 
-        def sums(x: Array, _: Array, counted: Array) -> list:
-            target, variance = clean(x)
-            signal, factors = (counted * target)[None], experiment.factors[0]
-            return [factors.sums(Block(x, w[None], signal)) for w in (counted, counted * variance)]
 
-        def streamed(totals: list, size: Array, lam: Array) -> Array:
-            plain, noisy = (experiment.factors[0].means(total, size) for total in totals)
-            spectrum, root, *_ = plain.diagonalize()
-            return norms(
-                lambda i: matmul(experiment.tables[0][i], root),
-                1 / (spectrum[None] + lam[:, None]),
-                matmul(plain.cross[0], root),
-                matmul(root.T, matmul(noisy.left, root)) / size.astype(root.dtype),
-            )
+def _weighted_by_variance(problem: Problem, data: Data) -> Data:
+    return Data(data.x, data.y, noise_variance(problem, data.x), data.size, repeats=True)
 
-        if experiment.factors:
-            squares = experiment.by_moments(key, sizes, capacity, sums, streamed, lams)
-        else:
-            squares = experiment.by_sample(key, sizes, capacity, whole, lams)
-        return {
-            "squared bias": squares[:, 0],
-            "variance": squares[:, 1],
-            "squared error": squares.sum(1),
-        }
+
+_VIEWS = _without_noise, _weighted_by_variance

@@ -13,10 +13,10 @@ import numpy as np
 from .._core import checks
 from .._fitting.arguments import Arguments
 from .._fitting.model import Model
-from .._kernels.algebra import Adjoint
-from .._kernels.gram import gram_product
+from .._kernels.operator import Tiled
 from .._sampling.laws import CubeImage
 from .._sampling.problem import Problem, require_problem
+from .._solvers.ridge import tikhonov
 from .host import in_float64, positive_lam, sizes_and_lams, table, tabulate
 from .operators import Operators, as_model, default_nodes
 
@@ -58,7 +58,7 @@ class Population:
     def features(self, x: Any) -> np.ndarray:
         """`F(x)`, in `basis`."""
         weighted = self.operators.root[:, None] * self.basis
-        return np.asarray(gram_product(self._kernel, x, self.operators.nodes, weighted))
+        return np.asarray(Tiled(self._kernel, x, self.operators.nodes).times(weighted))
 
     @cached_property
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
@@ -89,7 +89,7 @@ class Population:
                 lams, (spectrum, vectors) = lam[size == one], self.spectra(excess)
                 gram, cross = (np.tensordot(excess, moment, 1) for moment in self.moments)
                 pull = (cross - self.theta(lams) @ gram) @ vectors
-                result[size == one] = pull / (spectrum + lams[:, None]) @ vectors.T
+                result[size == one] = pull * tikhonov(spectrum, lams) @ vectors.T
         return result
 
     def norms(self, theta: np.ndarray) -> np.ndarray:
@@ -100,7 +100,7 @@ class Population:
 
 def _theta(operators: Operators, lam: np.ndarray) -> np.ndarray:
     s = operators.singular_values
-    return s / (s**2 + lam[..., None]) * (operators.target @ operators.left) @ operators.right.T
+    return s * tikhonov(s**2, lam) * (operators.target @ operators.left) @ operators.right.T
 
 
 def _settled(
@@ -169,10 +169,10 @@ def singular_values(problem: Problem | Operators, count: int) -> np.ndarray:
 @in_float64
 def effective_dimension(problem: Problem | Operators, lam: Any) -> np.ndarray:
     """`sum(s**2 / (s**2 + lam))` over the singular values."""
-    lam = positive_lam(lam)[..., None]
-    return _settled(
-        problem, lambda o: (o.singular_values**2 / (o.singular_values**2 + lam)).sum(-1)
-    )[1]
+    lam = positive_lam(lam)
+    return _settled(problem, lambda o: tikhonov(o.singular_values**2, lam) @ o.singular_values**2)[
+        1
+    ]
 
 
 @in_float64
@@ -180,11 +180,11 @@ def regularization_error(
     problem: Problem | Operators, lam: Any, *, rkhs: bool = False
 ) -> np.ndarray:
     """`|f_{lam, rho} - f_rho|`, in L2(rho) or in the RKHS of `K~`."""
-    lam = positive_lam(lam)[..., None]
+    lam = positive_lam(lam)
 
     def compute(operators: Operators) -> np.ndarray:
         s = operators.singular_values
-        terms = lam / (s**2 + lam) * (operators.target @ operators.left)
+        terms = lam[..., None] * tikhonov(s**2, lam) * (operators.target @ operators.left)
         if not rkhs:
             return np.linalg.norm(terms, axis=-1)
         norms = np.linalg.norm(terms[..., : operators.rank] / s[: operators.rank], axis=-1)
@@ -236,11 +236,11 @@ def intermediate(problem: Problem | Operators, x: Any, y: Any, lam: Any) -> Mode
     lam, (excess,) = given.lam[..., None], marginal.excess(np.array([given.size]))
     # g = (h - F theta) / lam, where h = U S U* y and theta is the ridge regression of h on F.
     smoothed = (
-        np.asarray(gram_product(Adjoint(given.kernel), given.x, given.x, given.y)) / given.size**2
+        np.asarray(Tiled(given.kernel, given.x, given.x).transposed_times(given.y)) / given.size**2
     )
     points, weights = marginal.measure(marginal.limit + excess)
-    pull = weights * np.asarray(gram_product(given.kernel, points, given.x, smoothed))
+    pull = weights * np.asarray(Tiled(given.kernel, points, given.x).times(smoothed))
     spectrum, vectors = population.spectra(excess)
-    theta = pull @ population.features(points) @ vectors / (spectrum + lam) @ vectors.T
+    theta = pull @ population.features(points) @ vectors * tikhonov(spectrum, given.lam) @ vectors.T
     coef = np.concatenate([smoothed + 0 * lam, -operators.root * (theta @ population.basis.T)], -1)
     return as_model(given.kernel, np.vstack([given.x, operators.nodes]), coef / lam)

@@ -67,6 +67,17 @@ def sweeps():
     draws = ("drawing alone", timed(lambda: only_draws(KEY, 2**20))[0])
     yield Row("sweep, smooth, d = 1, T = 2^7 … 2^20", each, draws, 1.5, overhead=True, note=set_up)
 
+    extras = {
+        "squared": jc.measures.Squared(),
+        "sup": jc.measures.Sup(),
+        "at 1/2": lambda predict, problem: predict([0.5])[:, 0],
+    }
+    three = per_replicate(smooth(1).problem(), 2 ** np.arange(7, 21), 128, extras=extras)[0]
+    yield Row("the same with three more measures", three, ("the error alone", each), 1.5, True)
+    both = {"paper": None, "ridge": jc.estimators.KernelRidge(jc.kernels.Gaussian(0.1))}
+    two = per_replicate(smooth(1).problem(), 2 ** np.arange(7, 21), 128, estimator=both)[0]
+    yield Row("the same with kernel ridge beside it", two, ("Tikhonov alone", each), overhead=True)
+
     each, set_up, _ = per_replicate(smooth(2).problem(), [2**20], 8)
     yield Row(
         "sweep, smooth, d = 2, T = 2^20", each, limit=3, floor=2**20 * rates()["draw"], note=set_up

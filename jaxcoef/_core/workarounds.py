@@ -1,0 +1,98 @@
+"""Ways round what JAX and XLA do slowly or wrongly, each with its reason."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from .hardware import on_cpu
+from .tangents import sparse_jvp
+
+
+@custom_vmap
+def any_in_batch(flags: Array) -> Array:
+    """Whether any flag is set, across every enclosing `vmap` too.
+
+    Given a batched predicate, `while_loop` copies its whole carry at each step and `cond` runs
+    both branches. This predicate is never batched, so work that does not depend on the mapped
+    argument is still done once.
+    """
+    return flags.any()
+
+
+@any_in_batch.def_vmap
+def _any_in_batch_vmap(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
+    return any_in_batch(flags), False
+
+
+def one_at_a_time_on_cpu(factorize: Callable[[Array], Any], matrix: Array) -> Any:
+    """Factorize a matrix without ever making a batched LAPACK call.
+
+    Those can deadlock in jaxlib 0.10 (https://github.com/jax-ml/jax/issues/36927).
+    """
+    looped = custom_vmap(lambda matrix: factorize(matrix))
+
+    @looped.def_vmap
+    def _(size: int, batched: list[bool], matrix: Array) -> tuple[Any, Any]:
+        factors = lax.map(looped, matrix) if batched[0] else factorize(matrix)
+        return factors, jax.tree.map(lambda _: batched[0], factors)
+
+    return lax.platform_dependent(matrix, cpu=looped, default=factorize)
+
+
+def materialized(compute: Callable[[], Array], shape: tuple[int, ...], dtype: Any) -> Array:
+    """`compute()`, held in memory.
+
+    On a CPU, XLA takes hashes and sines for cheap, and redoes them inside each loop that reads the
+    result, the Gram matrix's included. It cannot fuse across an opaque condition.
+    """
+    if not on_cpu():
+        return compute()
+    return lax.cond(lax.optimization_barrier(True), compute, lambda: jnp.zeros(shape, dtype))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def keeping_custom_rules(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function that has a `scan`, from a derivative rule.
+
+    Before jax 0.12, reverse mode strips the custom rules from any `scan` that it passes over. A
+    second derivative gets them back here, by tracing the function again.
+    """
+    return function(*arguments)
+
+
+keeping_custom_rules.defjvp(sparse_jvp, symbolic_zeros=True)
+
+
+def scan_unless_single(step: Callable[[Any, Array], tuple], start: Any, items: Array) -> Any:
+    """The outputs of a `scan`. Before jax 0.12, one would lose a solver's second derivatives."""
+    if len(items) > 1:
+        return lax.scan(step, start, items)[1]
+    return jax.tree.map(lambda leaf: leaf[None], step(start, items[0])[1])
+
+
+def scan_tiles(visit: Callable[[Any, Any], tuple], start: Any, tiles: Any) -> tuple[Any, Any]:
+    """`lax.scan` that recomputes each tile for a gradient rather than storing them all."""
+
+    # Each tile is fetched a step early. Otherwise XLA fuses the fetch into the loop over a
+    # kernel's entries, which then runs at a third of the speed on a CPU.
+    def step(state: tuple, upcoming: Any) -> tuple[tuple, Any]:
+        carry, output = jax.checkpoint(visit, prevent_cse=False)(*state)
+        return (carry, upcoming), output
+
+    first = jax.tree.map(lambda leaf: leaf[0], tiles)
+    rest = jax.tree.map(lambda leaf: jnp.roll(leaf, -1, 0), tiles)
+    (carry, _), outputs = lax.scan(step, (start, first), rest)
+    return carry, outputs
+
+
+def rerun_if(flags: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
+    """`compute()` if any flag is set, and else a result of the same shape that is at hand."""
+    # A gradient would otherwise fill its residuals with zeros, even when it does not run.
+    return lax.cond(
+        any_in_batch(flags), jax.checkpoint(compute, prevent_cse=False), lambda: otherwise
+    )

@@ -1,0 +1,197 @@
+"""A sample, given or drawn, and the one way to read it: whole, or as sums over its blocks."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .._core import checks
+from .._core.numerics import fixed_key
+from .._core.status import Status, first_failure, flag
+from .._core.workarounds import scan_unless_single
+from .._kernels.algebra import Kernel
+from .._kernels.rounding import too_coarse
+from .laws import support
+from .problem import Problem, draw
+
+
+class Data(eqx.Module):
+    """Rows of a sample, of which the first `size` count. Later ones hold harmless values."""
+
+    x: Float[Array, "T d"]
+    y: Float[Array, "T outputs"]
+    # Each row's weight in the loss, or None if all are 1.
+    weights: Float[Array, " T"] | None
+    size: Int[Array, ""]
+    # Whether a weight counts repeats of a row, and so of its centre too.
+    repeats: bool = eqx.field(static=True)
+
+    def __init__(
+        self, x: Array, y: Array, weights: Array | None, size: Array | int, repeats: bool = False
+    ) -> None:
+        self.size, self.repeats = jnp.asarray(size), repeats
+        counted = jnp.arange(len(x)) < size
+        self.x = jnp.where(counted[:, None], x, x[:1])
+        self.y = jnp.where(counted[:, None], y, 0)
+        self.weights = None if weights is None else jnp.where(counted, weights, 0)
+
+    @property
+    def counted(self) -> Float[Array, " T"]:
+        """1 for the rows that count, and 0 for the others."""
+        return (jnp.arange(len(self.x)) < self.size).astype(self.x.dtype)
+
+    @property
+    def row_weights(self) -> Float[Array, " T"]:
+        return self.counted if self.weights is None else self.weights
+
+    @property
+    def centre_weights(self) -> Float[Array, " T"]:
+        return self.row_weights if self.repeats else self.counted
+
+    def status(self, kernel: Kernel) -> Int[Array, ""]:
+        # A bounded kernel can hide an infinite point, and moments a negative weight.
+        valid = jnp.isfinite(self.x).all() & (self.weights is None or (self.weights >= 0).all())
+        coarse = too_coarse(kernel, self.x, self.x)
+        return first_failure(flag(~valid, Status.NOT_FINITE), flag(coarse, Status.COARSE_POINTS))
+
+
+class Source(abc.ABC):
+    """Where the rows of a sample come from."""
+
+    def __init__(self, capacity: int, dim: int, dtype: np.dtype) -> None:
+        # `capacity` is the most rows that are ever read.
+        self.capacity, self.dim, self.dtype = capacity, dim, dtype
+
+    @abc.abstractmethod
+    def rows(self, indices: Int[Array, " n"] | None, size: Array | int) -> Data:
+        """The rows at these indices, or else all of them. The first `size` of those count."""
+
+    @abc.abstractmethod
+    def box(self) -> checks.Box | None:
+        """A box that holds every point, if the host can tell."""
+
+    @abc.abstractmethod
+    def pilot(self) -> Data:
+        """Rows that show where the points lie, and are the same for every replicate."""
+
+    def total(
+        self, term: Callable[[Data], Any], height: int, start: Any, stop: Any, reversible: bool
+    ) -> Any:
+        """The sum of `term(block)` over the rows from `start` to `stop`, in blocks of `height`.
+
+        A `reversible` loop has the fixed length that reverse mode needs, that of `capacity`.
+        """
+        height = min(height, self.capacity)
+
+        def block(number: Array) -> Any:
+            first = start + number * height
+            return term(self.rows(jnp.minimum(first + jnp.arange(height), stop - 1), stop - first))
+
+        shapes = jax.eval_shape(block, jnp.zeros((), int))
+        if not jax.tree.leaves(shapes):
+            return shapes
+
+        # The sum is compensated, so that float32 survives a billion draws.
+        def add(number: Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
+            total, lost = state
+            addend = jax.tree.map(jnp.add, jax.checkpoint(block, prevent_cse=False)(number), lost)
+            new = jax.tree.map(jnp.add, total, addend)
+            return new, jax.tree.map(lambda a, n, t: a - (n - t), addend, new, total)
+
+        zero = jax.tree.map(jnp.zeros_like, shapes)
+        length = self.capacity if reversible else stop - start
+        return lax.fori_loop(0, -(-length // height), add, (zero, zero))[0]
+
+    def at_sizes(
+        self,
+        sizes: Int[Array, " sizes"],
+        term: Callable[[Data], Any],
+        use: Callable[[Any, Array], Any],
+        height: int,
+        reversible: bool,
+    ) -> Any:
+        """`use(totals, i)` for the totals of `term` up to each rising `sizes[i]`, in one pass."""
+        starts = jnp.append(0, sizes[:-1])
+        shapes = jax.eval_shape(lambda: term(self.rows(jnp.arange(1), 1)))
+
+        def extend(totals: Any, i: Array) -> tuple[Any, Any]:
+            more = self.total(term, height, starts[i], sizes[i], reversible)
+            totals = jax.tree.map(jnp.add, totals, more)
+            return totals, use(totals, i)
+
+        empty = jax.tree.map(jnp.zeros_like, shapes)
+        return scan_unless_single(extend, empty, jnp.arange(len(sizes)))
+
+
+class Given(Source):
+    """Arrays in memory, of which the first `size` rows count."""
+
+    def __init__(self, x: Array, y: Array, weights: Any, size: Any, repeats: bool = False) -> None:
+        super().__init__(len(x), x.shape[1], x.dtype)
+        self.x, self.y, self.weights, self.size, self.repeats = x, y, weights, size, repeats
+
+    def rows(self, indices: Int[Array, " n"] | None, size: Array | int) -> Data:
+        arrays = self.x, self.y.reshape(self.capacity, -1), self.weights
+        if indices is not None:
+            arrays = jax.tree.map(lambda array: jnp.take(array, indices, 0, mode="clip"), arrays)
+        return Data(*arrays, size, self.repeats)
+
+    def box(self) -> checks.Box | None:
+        if checks.is_traced(self.x, self.size):
+            return None
+        x = np.asarray(self.x)[: self.size]
+        return x.min(0), x.max(0)
+
+    def pilot(self) -> Data:
+        return self.rows(None, self.size)
+
+
+class Drawn(Source):
+    """The sample of a problem under one key. Its rows are drawn as they are read."""
+
+    def __init__(self, key: Any, problem: Problem, capacity: int, dtype: np.dtype) -> None:
+        super().__init__(capacity, problem.dim, dtype)
+        self.key, self.problem = key, problem
+
+    def rows(self, indices: Int[Array, " n"] | None, size: Array | int) -> Data:
+        indices = jnp.arange(self.capacity) if indices is None else indices
+        x, y = draw(self.key, self.problem, indices, self.dtype)
+        return Data(x, y[:, None], None, size)
+
+    def box(self) -> checks.Box | None:
+        marginal = self.problem.marginal
+        return None if checks.is_traced(marginal) else support(marginal)
+
+    def pilot(self) -> Data:
+        # Early rows, where a drift is strong, and late ones.
+        indices = np.arange(2048) + np.geomspace(1, 2**20, 2048).astype(int) - 1
+        return Drawn(fixed_key(), self.problem, 0, self.dtype).rows(jnp.asarray(indices), 2048)
+
+    def held(self) -> Given:
+        """The same rows, drawn once."""
+        x, y = draw(self.key, self.problem, jnp.arange(self.capacity), self.dtype)
+        return Given(x, y, None, self.capacity)
+
+
+class Sample(NamedTuple):
+    """The first `size` rows of a source, and the kernel to fit them with."""
+
+    kernel: Kernel
+    source: Source
+    size: Int[Array, ""]
+    # The totals of a streaming solver's sums over those rows.
+    sums: Any = None
+    # Whether the caller will read the coefficients, and not only the fitted functions.
+    wants_coef: bool = False
+    # What was done to each block before it was summed, and so is done to the whole too.
+    view: Callable[[Data], Data] = lambda data: data
+
+    def whole(self) -> Data:
+        """All the rows at once. There may be more than `size`, so that sizes share a program."""
+        return self.view(self.source.rows(None, self.size))

@@ -1,0 +1,117 @@
+"""One Arnoldi run that solves `(B + lam) t = b` for every `lam`, whatever `B` is.
+
+The run builds orthonormal rows `V` and a Hessenberg `H = V B V'`. A shift changes neither, so each
+`lam` only needs the small solve `(H + lam) z = e1`, and then `t = V' z`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .._core.numerics import matmul, nonzero
+from .._core.workarounds import any_in_batch
+from .._kernels.operator import Vector
+from .derivative import Lams
+from .golub_kahan import next_direction
+
+# A run grows through these numbers of steps, so a short one never touches the memory of a long one.
+_CAPACITIES = 128, 1024
+
+
+class _State(NamedTuple):
+    steps: Int[Array, ""]
+    basis: Float[Array, "capacity T"]
+    v: Vector
+    # The columns of `H`, each with the entry below the diagonal.
+    columns: Float[Array, "capacity capacity+1"]
+    # A left null vector of those columns for each shift (Hyman's recurrence), of unit length.
+    null: Float[Array, "lams capacity+1"]
+    # The first entry of that vector, over its last.
+    residual: Lams
+
+
+def arnoldi(
+    times: Callable[[Vector], Vector],
+    b: Vector,
+    lam: Lams,
+    threshold: Lams,
+    count: int,
+    max_steps: int,
+    stride: int,
+) -> tuple[Float[Array, "count lams T"], Bool[Array, " lams"]]:
+    """`(B + lam)^-k b` for `k = 1, ..., count`, and whether each `lam` converged.
+
+    `b` has the length 1 or 0, and `B` a norm of at most 1. The rest is as in `golub_kahan`.
+    """
+
+    def step(_: int, s: _State) -> _State:
+        basis, image = s.basis.at[s.steps].set(s.v), times(s.v)
+        v, link = next_direction(image, basis, s.steps + 1)
+        column = jnp.append(matmul(basis, image), 0)
+        last = -matmul(s.null, column) - lam * s.null[:, s.steps]
+        null = (s.null * link).at[:, s.steps + 1].set(last) / nonzero(jnp.hypot(link, last))[
+            :, None
+        ]
+        columns = s.columns.at[s.steps].set(column.at[s.steps + 1].set(link))
+        residual = jnp.where(link == 0, 0, jnp.abs(null[:, 0] / null[:, s.steps + 1]))
+        return _State(s.steps + 1, basis, v, columns, null, residual)
+
+    def run(s: _State, capacity: int, *later: int) -> tuple[Array, Array]:
+        extra = -(-capacity // stride) * stride - len(s.basis)
+        s = s._replace(
+            basis=jnp.pad(s.basis, ((0, extra), (0, 0))),
+            columns=jnp.pad(s.columns, (0, extra)),
+            null=jnp.pad(s.null, ((0, 0), (0, extra))),
+        )
+        s = lax.while_loop(
+            lambda s: (s.steps < capacity) & any_in_batch(s.residual > threshold),
+            lambda s: lax.fori_loop(0, stride, step, s),
+            s,
+        )
+
+        def finish() -> tuple[Array, Array]:
+            powers = [jnp.zeros_like(s.null[:, 1:]).at[:, 0].set(1)]
+            for _ in range(count):
+                powers.append(_shifted_solve(s.columns, s.steps, lam, powers[-1]))
+            return matmul(jnp.stack(powers[1:]), s.basis), s.residual <= threshold
+
+        if not later:
+            return finish()
+        return lax.cond(any_in_batch(s.residual > threshold), lambda: run(s, *later), finish)
+
+    empty, ones = jnp.zeros_like(b, shape=(0, len(b))), jnp.ones_like(lam)
+    start = _State(jnp.zeros((), jnp.int32), empty, b, empty[:, :1], ones[:, None], ones)
+    return run(start, *(steps for steps in _CAPACITIES if 2 * steps < max_steps), max_steps)
+
+
+def _shifted_solve(columns: Array, steps: Array, lam: Lams, values: Array) -> Array:
+    """`(H + lam)^-1` applied to each row of values, in memory linear in the steps.
+
+    Rotations of the columns, from the last, make `H + lam` triangular. Each finished column is used
+    at once for back substitution, and the rotations are then undone.
+    """
+    places = jnp.arange(len(columns))
+
+    def column(j: Array) -> Array:
+        return columns[j, :-1][None] + lam[:, None] * (places == j).astype(lam.dtype)[None]
+
+    def rotate(done: Array, state: tuple) -> tuple:
+        (right, rest, turns), j = state, steps - 1 - done
+        left = jnp.where(j > 0, column(j - 1), 0)
+        pivot = nonzero(jnp.hypot(right[:, j], left[:, j]))
+        cos, sin, z = (entry[:, j] / pivot for entry in (right, left, rest))
+        cos_, sin_ = cos[:, None], sin[:, None]
+        rest -= z[:, None] * (cos_ * right + sin_ * left)
+        return cos_ * left - sin_ * right, rest, turns.at[j].set(jnp.stack([cos, sin, z]))
+
+    def undo(carried: Array, turn: Array) -> tuple[Array, Array]:
+        cos, sin, z = turn
+        return cos * z - sin * carried, cos * carried + sin * z
+
+    # Past the last step, a turn hands on what it carries.
+    idle = jnp.zeros_like(lam, shape=(len(columns) + 1, 3, len(lam))).at[:, 0].set(1)
+    turns = lax.fori_loop(0, steps, rotate, (column(steps - 1), values, idle))[2]
+    return lax.scan(undo, jnp.zeros_like(lam), turns)[1][1:].T

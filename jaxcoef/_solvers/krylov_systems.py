@@ -1,0 +1,201 @@
+"""The equations of a fit, solved by Krylov runs on the fastest form of their matrix."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from .._core import hardware, tolerances
+from .._core.numerics import nonzero, poison
+from .._core.status import Status, first_failure, flag
+from .._core.transforms import map_lanes, map_rows
+from .._core.workarounds import any_in_batch
+from .._kernels.operator import Operator, Stored, Tiled, Vector
+from .arnoldi import arnoldi
+from .derivative import Lams, Path, Powers
+from .golub_kahan import golub_kahan
+from .lanczos import lanczos
+from .ridge import KernelRidge, Ridge, effective_lam, probes
+
+# Right-hand sides that share each pass over the matrix.
+LANES = 8
+# From this size, passes over the matrix cost enough to look for symmetry.
+_SYMMETRY_PAYS = 1024
+_LANCZOS_STEPS = 160
+
+
+def capacity(max_steps: int, size: int, lanes: int, dtype: np.dtype) -> int:
+    affordable = hardware.memory() // (8 * lanes * size * dtype.itemsize)
+    return min(max_steps, size, max(affordable, 32))
+
+
+class Forms(eqx.Module):
+    """The derivative rule sees a system's `gram`. Its solves share `form`, which may be faster."""
+
+    form: Any
+    # The relative error of a skeleton, which may turn out too large to use.
+    error: Array | None
+    store: bool = eqx.field(static=True)
+    max_steps: int = eqx.field(static=True)
+
+    def fastest(self, system: Any, lam: Lams, power: int, use: Callable[[Any], Any]) -> Any:
+        """`use` on the system with that form as its matrix, if the form serves every `lam`."""
+
+        def use_with(gram: Operator, max_steps: int = self.max_steps) -> Any:
+            forms = dataclasses.replace(self, max_steps=min(max_steps, self.max_steps))
+            return use(dataclasses.replace(system, gram=gram, forms=forms))
+
+        if self.error is None:
+            return use_with(self.form)
+        # The error must be at rounding level for the matrix, and harmless for this lam.
+        norm = nonzero(dataclasses.replace(system, gram=self.form).norm())
+        harmless = 10 * tolerances.KRYLOV_STOP(lam.dtype) * lam ** (1 / power) / norm
+        return lax.cond(
+            any_in_batch(~(self.error <= jnp.minimum(64 * jnp.finfo(lam.dtype).eps, harmless))),
+            lambda: use_with(system.gram.stored() if self.store else system.gram),
+            lambda: use_with(self.form, len(self.form.left) + 8),
+        )
+
+    def limits(self, gram: Operator, vector: Vector, runs: int) -> tuple[int, int]:
+        """A run's most steps, and the steps between its tests for convergence."""
+        # A pass in tiles takes far longer than the wait for a test.
+        stride = 1 if isinstance(gram, Tiled) else hardware.current().stride
+        return capacity(self.max_steps, len(vector), min(runs, LANES), vector.dtype), stride
+
+
+class KrylovRidge(Ridge):
+    forms: Forms
+
+    def powers(self, lam: Lams, count: int) -> Powers:
+        return self.forms.fastest(self, lam, 2, lambda system: system._powers(lam, count))
+
+    def inverse(self, values: Path, lam: Lams) -> Path:
+        return self.forms.fastest(self, lam, 2, lambda system: system._inverse(values, lam))
+
+    def _powers(self, lam: Lams, count: int) -> Powers:
+        status, norm = self.status(self.norm(), lam), nonzero(self.norm())
+        rule, runs = _stopping_rule(lam / norm**2, status), len(self.y)
+
+        def general(u: Vector) -> tuple[Array, Array]:
+            return self._golub_kahan(norm, self.transposed_times(u) / norm, u, rule, count, runs)
+
+        def symmetric(u: Vector) -> tuple[Array, Array]:
+            stride = self.forms.limits(self.gram, u, runs)[1]
+            return lanczos(lambda v: self.times(v) / norm, u, *rule, count, _LANCZOS_STEPS, stride)
+
+        def column(u: Vector) -> tuple[Array, Array]:
+            steps = min(len(u), self.forms.max_steps)
+            if not isinstance(self.gram, Stored) or steps < _SYMMETRY_PAYS:
+                return general(u)
+            unsolved = jnp.zeros((count, len(lam), len(u)), u.dtype), jnp.zeros(len(lam), bool)
+            powers, converged = lax.cond(is_skew, lambda: unsolved, lambda: symmetric(u))
+            return lax.cond(
+                any_in_batch(~converged), lambda: general(u), lambda: (powers, converged)
+            )
+
+        is_skew = self._is_skew(norm)
+        return _by_output(column, self.weighted_y(), status, norm, norm**2)
+
+    def _inverse(self, values: Path, lam: Lams) -> Path:
+        status, norm = self.status(self.norm(), lam), nonzero(self.norm())
+
+        def run(g: Vector, *rule: Lams) -> tuple[Array, Array]:
+            return self._golub_kahan(norm, g, None, rule, 1, values[..., 0].size)
+
+        return _by_row(run, values, lam / norm**2, status) / norm**2
+
+    def _is_skew(self, norm: Array) -> Array:
+        """Whether `A` differs from its transpose by more than rounding."""
+        probe = probes(len(self.columns), 1, norm.dtype)[:, 0]
+        skew = jnp.linalg.norm(self.times(probe) - self.transposed_times(probe))
+        return any_in_batch(~(skew <= 32 * jnp.finfo(norm.dtype).eps * norm))
+
+    def _golub_kahan(
+        self, norm: Array, g: Vector, u: Vector | None, rule: Any, count: int, runs: int
+    ) -> tuple[Array, Array]:
+        def there_and_back(v: Vector, offset: Vector) -> tuple[Vector, Vector]:
+            p, back = self.there_and_back(v / norm, offset)
+            return p, back / norm
+
+        (mu, threshold), limits = rule, self.forms.limits(self.gram, g, runs)
+        return golub_kahan(there_and_back, g, u, mu, threshold, count, *limits)
+
+
+class KrylovKernelRidge(KernelRidge):
+    forms: Forms
+
+    def powers(self, lam: Lams, count: int) -> Powers:
+        return self.forms.fastest(self, lam, 1, lambda system: system._powers(lam, count))
+
+    def inverse(self, values: Path, lam: Lams) -> Path:
+        return self.forms.fastest(self, lam, 1, lambda s: s._inverse(s.times, values, lam))
+
+    def inverse_transposed(self, values: Path, lam: Lams) -> Path:
+        return self.forms.fastest(
+            self, lam, 1, lambda s: s._inverse(s.transposed_times, values, lam)
+        )
+
+    def _powers(self, lam: Lams, count: int) -> Powers:
+        status, norm = self.status(self.norm(), lam), nonzero(self.norm())
+        rule, b = _stopping_rule(lam / norm, status), self.weighted_y()
+        limits = self.forms.limits(self.gram, b[0], len(b))
+
+        def column(u: Vector) -> tuple[Array, Array]:
+            return arnoldi(lambda v: self.times(v) / norm, u, *rule, count, *limits)
+
+        powers, status = _by_output(column, b, status, norm, norm)
+        near_pole = self.status(self.norm(), effective_lam(lam, b, powers[0]))
+        return powers, first_failure(status, near_pole)
+
+    def _inverse(self, times: Callable[[Vector], Vector], values: Path, lam: Lams) -> Path:
+        status, norm = self.status(self.norm(), lam), nonzero(self.norm())
+        limits = self.forms.limits(self.gram, values[0, 0], values[..., 0].size)
+
+        def run(g: Vector, mu: Lams, threshold: Lams) -> tuple[Array, Array]:
+            return arnoldi(lambda v: times(v) / norm, g, mu, threshold, 1, *limits)
+
+        return _by_row(run, values, lam / norm, status) / norm
+
+
+def _stopping_rule(mu: Lams, status: Array) -> tuple[Lams, Lams]:
+    """The error is at most `residual * |g| / mu`, and the solution at least `|g| / (1 + mu)`.
+
+    A threshold that ignored `mu` would stop early on a kernel with one dominant direction.
+    """
+    return mu, jnp.where(status == 0, tolerances.KRYLOV_STOP(mu.dtype) * mu / (1 + mu), jnp.inf)
+
+
+def _by_output(run: Callable, rows: Array, status: Array, first: Array, ratio: Array) -> Powers:
+    """A run from each row's direction. Its powers are divided by `first`, then by `ratio`."""
+    directions, lengths = map_lanes(_normalize, rows)
+    powers, converged = _in_lanes(run, directions)
+    order = jnp.arange(powers.shape[1], dtype=first.dtype).reshape(-1, 1, 1, 1)
+    powers = jnp.moveaxis(powers, 0, 2) * (lengths / first)[None, None, :, None] / ratio**order
+    return powers, first_failure(status, flag(~converged.all(0), Status.OUT_OF_STEPS))
+
+
+def _by_row(run: Callable, values: Path, mu: Lams, status: Array) -> Path:
+    """A run for each row at its own shift. The basis that was grown from `y` does not serve it."""
+
+    def row(g: Vector, *rule: Lams) -> Vector:
+        g, length = _normalize(g)
+        powers, converged = run(g, *rule)
+        return poison(powers[0, 0] * length, converged[0])
+
+    rule = (jnp.repeat(v, values.shape[1])[:, None] for v in _stopping_rule(mu, status))
+    return _in_lanes(row, values.reshape(-1, values.shape[-1]), *rule).reshape(values.shape)
+
+
+def _normalize(vector: Vector) -> tuple[Vector, Array]:
+    largest = nonzero(jnp.abs(vector).max())
+    length = jnp.linalg.norm(vector / largest)
+    return vector / largest / nonzero(length), length * largest
+
+
+def _in_lanes(function: Callable[..., Any], *arrays: Array) -> Any:
+    return map_rows(lambda tile: map_lanes(function, *tile), arrays, LANES)

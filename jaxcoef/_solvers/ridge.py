@@ -1,0 +1,123 @@
+"""The equations of a fit in the matrix `K / T`, whose norm is bounded whatever `T` is.
+
+Their solution `t` is `T` times the coefficients.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from .._core import tolerances
+from .._core.numerics import fixed_key, nonzero, norm, underflow
+from .._core.status import Status, first_failure, flag
+from .._kernels.operator import Operator, Vector
+from .._sampling.source import Data, Sample
+from .derivative import Lams, Path, System, solve
+from .fits import OverCentres
+
+
+def tikhonov(squares: Any, lam: Any) -> Any:
+    """The paper's filter of the squared singular values: `t = tikhonov(A'A) A'y`.
+
+    It has the axes of `lam`, and then one for the squares.
+    """
+    return 1 / (squares.reshape((1,) * lam.ndim + (-1,)) + lam[..., None])
+
+
+class OnMatrix(System):
+    gram: Operator
+    weights: Vector
+    # What turns `t` into the coefficients.
+    columns: Vector
+    y: Float[Array, "outputs T"]
+
+    @staticmethod
+    def terms(data: Data) -> tuple[Vector, Vector, Array]:
+        """The fields after the matrix."""
+        columns = jnp.sqrt(data.centre_weights) if data.repeats else data.counted
+        return data.row_weights, columns / data.size.astype(columns.dtype), data.y.T
+
+    def norm(self) -> Float[Array, ""]:
+        """For unit weights, the root mean square of `K`."""
+        return jnp.sqrt(self.gram.squares(self.weights, self.columns**2))
+
+    def fit(self, sample: Sample, data: Data, lam: Lams) -> OverCentres:
+        t, status = solve(self, lam)
+        return OverCentres(sample.kernel, data.x, t * self.columns[None, None], status)
+
+    def _status(self, norm: Array, lam: Lams, floor: Array) -> Int[Array, " lams"]:
+        # A norm of 0 may be a sum of squares that each underflowed.
+        lost = underflow(lam.dtype) * jnp.where(norm == 0, float(len(self.columns)) ** 2, 1)
+        return first_failure(
+            flag(~(jnp.isfinite(norm) & jnp.isfinite(self.y).all()), Status.NOT_FINITE),
+            flag(lam < floor + lost, Status.BELOW_PRECISION),
+        )
+
+
+class Ridge(OnMatrix):
+    """`(A'A + lam) t = A' sqrt(weights) y`, for `A = diag(sqrt(weights)) K diag(columns)`.
+
+    What is differentiated takes no square root, so a weight of 0 has a derivative too.
+    """
+
+    def residual(self, t: Vector, output: Array | None) -> Vector:
+        offset = self.weights * (0 if output is None else self.y[output])
+        return self.columns * self.gram.there_and_back(-self.columns * t, self.weights, offset)[1]
+
+    def times(self, v: Vector) -> Vector:
+        """`A v`."""
+        return jnp.sqrt(self.weights) * self.gram.times(self.columns * v)
+
+    def transposed_times(self, p: Vector) -> Vector:
+        return self.columns * self.gram.transposed_times(jnp.sqrt(self.weights) * p)
+
+    def there_and_back(self, v: Vector, offset: Vector) -> tuple[Vector, Vector]:
+        """`p = A v + offset`, and `A' p`. `offset` must be 0 wherever the weight is."""
+        root = jnp.sqrt(self.weights)
+        p, back = self.gram.there_and_back(self.columns * v, self.weights, root * offset)
+        return p / nonzero(root), self.columns * back
+
+    def weighted_y(self) -> Float[Array, "outputs T"]:
+        return self.y * jnp.sqrt(self.weights)[None]
+
+    def status(self, norm: Array, lam: Lams) -> Int[Array, " lams"]:
+        return self._status(norm, lam, tolerances.MATRIX_FLOOR(lam.dtype) * norm**2)
+
+
+class KernelRidge(OnMatrix):
+    """`(B + lam) t = weights * y`, for `B = diag(weights) K diag(columns)`."""
+
+    def residual(self, t: Vector, output: Array | None) -> Vector:
+        return self.weights * (0 if output is None else self.y[output]) - self.times(t)
+
+    def times(self, v: Vector) -> Vector:
+        return self.weights * self.gram.times(self.columns * v)
+
+    def transposed_times(self, p: Vector) -> Vector:
+        return self.columns * self.gram.transposed_times(self.weights * p)
+
+    def weighted_y(self) -> Float[Array, "outputs T"]:
+        return self.y * self.weights[None]
+
+    def norm(self) -> Float[Array, ""]:
+        return jnp.sqrt(self.gram.squares(self.weights**2, self.columns**2))
+
+    def status(self, norm: Array, lam: Lams) -> Int[Array, " lams"]:
+        return self._status(norm, lam, tolerances.MOMENTS_FLOOR(lam.dtype) * norm)
+
+
+def effective_lam(lam: Lams, b: Float[Array, "outputs n"], t: Path) -> Lams:
+    """The `lam` at which a positive kernel is as sensitive as this solution of kernel ridge.
+
+    An indefinite kernel has poles in `lam`. A large solution shows that one is near.
+    """
+    growth = (lam[:, None] * norm(t) / nonzero(norm(b))[None]).max(1)
+    return lam / jnp.maximum(growth, 1)
+
+
+def probes(size: int, count: int, dtype: np.dtype) -> Float[Array, "size count"]:
+    """Fixed random vectors of unit variance, whose image has the Frobenius norm of a matrix."""
+    return jax.random.uniform(fixed_key(), (size, count), dtype, -(3**0.5), 3**0.5)

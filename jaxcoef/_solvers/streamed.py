@@ -1,0 +1,173 @@
+"""The solvers that `LowRank` becomes once it has seen the kernel."""
+
+import abc
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._core import hardware
+from .._core.numerics import matmul, poison
+from .._core.status import Status, first_failure, flag
+from .._core.workarounds import rerun_if
+from .._kernels.algebra import Kernel
+from .._kernels.pairwise import Points
+from .._sampling.source import Data, Sample, Source
+from .base import Job, Solver
+from .dense import Modes
+from .derivative import Lams, Path, solve
+from .expansion import Expansion, factorize
+from .factors import ChebyshevFactors, ExactFactors, Sums
+from .fits import Fit, InSeries, OverCentres
+from .series import Shortcut
+from .shortcut import Expanded, OwnFeatures
+
+
+class Streamed(Solver):
+    """The fit from a sample's moments, for a kernel `phi(x) @ psi(u)`."""
+
+    streams: ClassVar[bool] = True
+    # The `Factors`, after `set_up`.
+    factors: Any = eqx.field(default=None, kw_only=True)
+
+    @abc.abstractmethod
+    def shortcut(self) -> Shortcut: ...
+
+    @property
+    def name(self) -> str:
+        return "LowRank"
+
+    def sums(self, block: Data, power: int) -> Sums:
+        return self.factors.sums(block, power)
+
+    def block_rows(self, lanes: int) -> int:
+        return self.factors.block_rows(lanes)
+
+    def tabulate(self, points: Points) -> Array:
+        return poison(self.factors.phi(points), self.factors.phi.covers(points))
+
+    def modes(self, clean: Sample, noisy: Sample) -> Modes:
+        plain, weighted = (self.factors.moments(s.sums.over(s.size)) for s in (clean, noisy))
+        squares, root, *_ = plain.diagonalize()
+        spread = matmul(root.T, matmul(weighted.left, root)) / clean.size.astype(root.dtype)
+        functions = InSeries(jnp.zeros(len(root), jnp.int8), self.factors.phi, root.T[:, None])
+        return Modes(functions, squares, matmul(plain.cross[0], root), spread)
+
+    def by_moments(self, sample: Sample, lams: Lams) -> Fit:
+        moments = self.factors.moments(sample.sums.over(sample.size))
+        t, status = solve(moments, lams)
+        fit = self._in_series(sample, lams, 2, matmul(t, moments.right), status)
+        if not sample.wants_coef:
+            return fit
+        data = sample.whole()
+        coef = self.factors.psi.combine(t / sample.size.astype(t.dtype))(data.x)
+        return self._with_coef(sample, fit, (coef * data.centre_weights[:, None]).T)
+
+    def by_mixed_moments(self, sample: Sample, lams: Lams) -> Fit:
+        moments = self.factors.mixed_moments(sample.sums.over(sample.size))
+        fit = self._in_series(sample, lams, 1, *solve(moments, lams))
+        if not sample.wants_coef:
+            return fit
+        data = sample.whole()
+        residuals = data.y.T[None] - fit(data.x).reshape(len(lams), *data.y.shape).swapaxes(1, 2)
+        shares = data.row_weights[None] / (lams[:, None] * sample.size.astype(lams.dtype))
+        return self._with_coef(sample, fit, residuals * shares[:, None])
+
+    def _in_series(
+        self, sample: Sample, lams: Lams, power: int, weights: Path, status: Array
+    ) -> InSeries:
+        smallest = self.factors.smallest_lam(power)
+        status = first_failure(
+            flag(jnp.isnan(smallest), Status.NOT_FINITE),
+            flag((sample.sums.outside > 0) & (status != Status.NOT_FINITE), Status.OUTSIDE_BOX),
+            status,
+            flag(lams < smallest, Status.BELOW_EXPANSION),
+        )
+        return InSeries(status, self.factors.phi, weights)
+
+    def _with_coef(self, sample: Sample, fit: InSeries, coef: Array) -> OverCentres:
+        x, series = sample.whole().x, fit.phi.combine(fit.weights)
+        coef = coef.reshape(*fit.weights.shape[:2], -1)
+        return OverCentres(sample.kernel, x, coef, fit.status, series, self.shortcut())
+
+
+class OnOwnFeatures(Streamed):
+    """For a kernel of finite rank."""
+
+    rank: int = eqx.field(static=True)
+    # What takes over, within the compiled call, at a `lam` that is too small for moments.
+    fallback: Solver | None = None
+
+    def set_up(self, kernel: Kernel, source: Source) -> "OnOwnFeatures":
+        return dataclasses.replace(self, factors=ExactFactors(kernel, self.rank, source.dtype))
+
+    def solve(self, sample: Sample, lams: Lams) -> Fit:
+        fit, other = self.by_moments(sample, lams), self.fallback
+        too_fine = fit.status == Status.BELOW_EXPANSION
+        return rerun_if(too_fine, lambda: other.solve(sample, lams), fit) if other else fit
+
+    def kernel_ridge(self, sample: Sample, lams: Lams) -> Fit:
+        return self.by_mixed_moments(sample, lams)
+
+    def shortcut(self) -> Shortcut:
+        return OwnFeatures()
+
+    def seconds(self, job: Job) -> float:
+        return hardware.seconds(1e5 + 300.0 * job.size, job.dtype, gpu_gain=50)
+
+    def memory(self, job: Job) -> float:
+        return self.fallback.memory(job) if self.fallback else _memory(1024, job.dtype)
+
+
+class Expanding(Streamed):
+    expansion: Expansion
+
+    @property
+    def rank(self) -> int:
+        return self.expansion.psi.shape[1]
+
+    def factorized(self, kernel: Kernel, source: Source) -> ChebyshevFactors:
+        low = self.expansion.basis.low
+        if (len(low), low.dtype) != (source.dim, source.dtype):
+            raise ValueError(
+                f"solver was prepared for {low.dtype} points of dimension {len(low)}, "
+                f"got {source.dtype} points of dimension {source.dim}"
+            )
+        return factorize(self.expansion, kernel)
+
+    def solve(self, sample: Sample, lams: Lams) -> Fit:
+        return self.by_moments(sample, lams)
+
+    def kernel_ridge(self, sample: Sample, lams: Lams) -> Fit:
+        return self.by_mixed_moments(sample, lams)
+
+    def shortcut(self) -> Shortcut:
+        return Expanded(self.expansion, self.factors.error)
+
+    @property
+    def has_smooth_fits(self) -> bool:
+        return True
+
+    def seconds(self, job: Job) -> float:
+        basis, (terms, rank) = self.expansion.basis, self.expansion.psi.shape
+        per_draw = 70 + 0.05 * 2**job.dim * math.prod(basis.orders)
+        nanoseconds = 1e5 + per_draw * job.size + 0.6 * rank**3 + 0.1 * terms * rank**2
+        return hardware.seconds(nanoseconds, job.dtype, gpu_gain=50)
+
+    def memory(self, job: Job) -> float:
+        return _memory(math.prod(self.expansion.basis.orders), job.dtype)
+
+
+class OnExpansion(Expanding):
+    """For a smooth kernel on a box."""
+
+    def set_up(self, kernel: Kernel, source: Source) -> "OnExpansion":
+        return dataclasses.replace(self, factors=self.factorized(kernel, source))
+
+
+def _memory(terms: int, dtype: np.dtype) -> float:
+    return (3.0 * terms**2 + (2**22 if hardware.on_cpu() else 2**18)) * dtype.itemsize
