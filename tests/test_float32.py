@@ -88,3 +88,10 @@ def test_rough_kernels_and_indices_pass():
     matrix = oracles.smooth(x, x)
     model = jc.fit(k.Precomputed(matrix), np.arange(360), Y, 1e-3)
     assert_close(model.coef, svd_coef(matrix, Y, 1e-3), 1e-3)
+
+
+def test_a_rough_kernel_is_known_from_its_spectrum_alone(float32, monkeypatch):
+    """Its coefficients reach float32's rounding, and a search of its rank would take minutes."""
+    monkeypatch.delattr("jaxcoef._solvers.expansion._directions")
+    with pytest.raises(ValueError, match="a kink"):
+        jc.solvers.LowRank().prepare(jc.kernels.Laplace(0.5), [0, 1], 1e-2)

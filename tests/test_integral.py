@@ -242,3 +242,14 @@ def test_a_samplers_nodes_are_nearly_as_accurate_as_all_of_its_draws():
     # Each is 0. Independent nodes would give 6e-3.
     slopes = [slope(wave) for wave in np.random.default_rng(0).normal(0, 2, (12, 2))]
     assert np.sqrt(np.mean(np.square(slopes))) < 2e-3
+
+
+def test_a_tall_thin_slab_under_a_normal_law_in_three_dimensions():
+    def target(x):
+        return jnp.sin(6 * x[0]) + 8 * (jnp.abs(x[0] - np.pi / 6) < 0.001)
+
+    law = m.Transformed(lambda u: 0.5 + 0.2 * jax.scipy.special.ndtri(u), 3)
+    slab = np.diff(special.ndtr((np.pi / 6 - 0.5 + np.array([-0.001, 0.001])) / 0.2)).item()
+    right = np.sqrt(0.5 - 0.5 * np.cos(6) * np.exp(-0.5 * 2.4**2) + 64 * slab)
+    found = jc.l2_error(jc.Problem(k.Constant(), target, law), constant(0, 3))
+    assert found == pytest.approx(right, 1e-2)

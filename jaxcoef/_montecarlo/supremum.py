@@ -39,7 +39,8 @@ class Sup(Measure):
     """The largest absolute error, `sup|f - target|`, over the box of the limit marginal.
 
     It is the error at a point that was found, and so never too large. It is within 1e-3 in one
-    dimension and 1e-2 in two or three. In more, the search is local, and it may be 10% too low.
+    dimension. In up to ten it is within 1e-2, but for a peak that lies away from the centres and is
+    too narrow for 16,384 even points to see.
 
     Args:
         box: `(low, high)`, to measure over another box. An unbounded marginal or a `Sampler` needs

@@ -129,7 +129,11 @@ def expand_smooth(kernel: Kernel, box: Box, job: Job) -> Expansion:
     for wanted, multiple in tight + loose:
         aim = max(wanted, tolerances.EXPANSION_ROUNDING(dtype) * largest, noise)
         orders = tuple(int(np.flatnonzero(s > aim).max(initial=0)) + 2 for s in spectra)
-        if max(orders) > 0.9 * _FIBRE_NODES:
+        # Coefficients that fall more slowly than degree**-3 leave a long tail, each below the aim.
+        is_slow = any(
+            n > 64 and s[n // 2 :].max() < 8 * aim for s, n in zip(spectra, orders, strict=True)
+        )
+        if is_slow or max(orders) > 0.9 * _FIBRE_NODES:
             continue
         if dim == 1:
             basis = _basis(box, dtype, (_PANEL_ORDER,), multiple * (orders[0] // 3 + 2))
