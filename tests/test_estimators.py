@@ -181,6 +181,39 @@ def test_expected_error_its_slope_and_tune(name, estimator):
     assert least < min(left, other)
 
 
+def test_an_estimator_may_let_one_lam_act_on_another():
+    def error(lams):
+        def coupled(x, y, lams):
+            return smoother(x, y, jnp.cumsum(lams))
+
+        return jc.expected_error(KEY, PROBLEM, 20, lams, 2, estimator=coupled)[1]
+
+    first, second = jax.grad(error)(np.array([0.01, 0.02]))
+    assert first == pytest.approx(second)
+    assert abs(first) > 0.1
+
+
+class Centred(jc.estimators.Tikhonov):
+    reads_rows = True
+
+    def fit(self, sample, lams):
+        predict, mean = super().fit(sample, lams), sample.rows()[1].mean()
+        return lambda points: 0 * predict(points) + mean
+
+
+def test_a_subclass_sees_exactly_its_rows_and_cannot_hide_a_failure():
+    problem = jc.Problem(BUMP, lambda x: 5.0)
+    assert jc.sweep(KEY, problem, [20, 300], 0.1, 1, estimator=Centred()).mean.max() < 1e-12
+    assert jc.select(BUMP, *data(20), 0.1, estimator=Centred()).criterion == "kfold"
+    with pytest.raises(ValueError, match="too small"):
+        jc.fit(BUMP, *data(20), 1e-30, estimator=Centred())
+
+
+def test_tune_refuses_a_kernel_that_the_estimator_ignores():
+    with pytest.raises(ValueError, match="does not use"):
+        jc.tune(KEY, PROBLEM, 30, 2, estimator=KernelRidge(SMOOTH), parameters=jax.tree.leaves)
+
+
 def test_a_slope_across_an_estimators_jump_is_refused():
     def window(x, y, lams):
         def predict(points):
@@ -224,6 +257,7 @@ def test_a_bad_estimator_is_named(estimator, options, words):
         jc.fit(BUMP, *data(10), LAMS, estimator=estimator, **options)
 
 
+@pytest.mark.filterwarnings("ignore:the error is least at")
 def test_the_entry_points_serve_and_refuse_alike(monkeypatch):
     """A smooth kernel on a line is served at a size that Krylov would take hours over. In four
     dimensions it is refused by all."""

@@ -137,11 +137,19 @@ def test_a_measure_is_never_stale_and_a_changed_one_does_not_resume(tmp_path):
         run(checkpoint=tmp_path / "study.npz")
 
 
-def test_a_measure_that_fails_loses_no_error():
-    extras = {"outside": lambda predict, problem: predict([2.0])[:, 0]}
-    with pytest.warns(RuntimeWarning, match=r"extras\['outside'\] failed at sizes \[300\]"):
-        study = jc.sweep(KEY, PROBLEM, [300], LAMS, 2, extras=extras)
+def test_a_streamed_fit_is_measured_outside_its_box_and_a_failed_measure_loses_no_error():
+    nodes = np.linspace(1.01, 1.2, 20)
+    extras = {
+        "outside": lambda predict, problem: predict(nodes).mean(1),
+        "broken": lambda predict, problem: jnp.log(-predict.error),
+    }
+    with pytest.warns(RuntimeWarning, match=r"extras\['broken'\] failed at sizes \[300\]"):
+        study = jc.sweep(KEY, PROBLEM, [300], LAMS, 1, extras=extras)
     assert study.ok.all()
+    assert study.solvers == ("LowRank",)
+    x, y = sample(PROBLEM, 300)
+    right = (svd_coef(gaussian(x, x, 0.2), y, LAMS) @ gaussian(x, nodes, 0.2)).mean(1)
+    assert_close(study.extras["outside"].mean[0], right, 1e-6)
 
 
 @pytest.mark.parametrize(

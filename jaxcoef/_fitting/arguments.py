@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -37,11 +38,14 @@ class Arguments(NamedTuple):
     def source(self) -> Given:
         return Given(self.x, self.y, self.weights, self.size)
 
-    def staged(self, estimator: Estimator) -> Estimator:
-        """The estimator, ready for the rows that count."""
-        return estimator.staged(
-            self.job if estimator.takes_padding else self.job._replace(size=self.size)
+    def cut_for(self, estimator: Estimator) -> "Arguments":
+        """Without the rows that do not count, if the estimator reads the rows itself."""
+        if not estimator.reads_rows:
+            return self
+        x, y, weights = jax.tree.map(
+            lambda array: array[: self.size], (self.x, self.y, self.weights)
         )
+        return self._replace(x=x, y=y, weights=weights, job=self.job._replace(size=self.size))
 
     @classmethod
     def checked(

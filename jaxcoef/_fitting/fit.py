@@ -1,6 +1,5 @@
 """Fitting an estimator to given data."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -20,9 +19,10 @@ from .._solvers.derivative import Lams
 from .._solvers.fits import Fit, OverCentres
 from .._solvers.series import Series
 from .arguments import Arguments, checked_lam
-from .estimators import Estimator, as_estimator, at_one_point
+from .estimators import Estimator
 from .model import Model, with_series
 from .predictor import Fitted, Predictor
+from .users_function import as_estimator, at_one_point
 
 
 @on_device_of_data
@@ -63,8 +63,9 @@ def fit(
         >>> round(19 * float(model([2])[0]), 3)
         48.0
     """
-    given = Arguments.checked(kernel, x, y, lam, weights, size)
-    estimator = given.staged(as_estimator(estimator, size))
+    estimator = as_estimator(estimator, size)
+    given = Arguments.checked(kernel, x, y, lam, weights, size).cut_for(estimator)
+    estimator = estimator.staged(given.job)
     auto = estimator.auto_solver(solver, given.kernel, given.source, given.job)
     model = fit_with(auto, estimator, given)
     raise_if_failed(model.status, given.lam)
@@ -105,7 +106,7 @@ def _fit(
             lambda block: solver.sums(block, estimator.power), solver.block_rows(1), 0, size, True
         )
         sample = Sample(kernel, source, size, sums, wants_coef=True)
-        return sample, estimator.fit(sample, lams, solver)
+        return sample, estimator.fitted(sample, lams, solver)
 
     sample, fit = fit_by(solver)
     data, approximation = sample.whole(), jnp.zeros_like(lams)
@@ -122,10 +123,11 @@ def _fit(
     approximation = approximation.reshape(lam.shape)
 
     if not isinstance(fit, OverCentres):
-        shape = (len(lams), data.y.shape[1]) if data.y.shape[1] > 1 else lams.shape
-        function = at_one_point(fit, source.dim, source.dtype, shape)
-        columns = jnp.arange(math.prod(shape)).reshape(lam.shape + y.shape[1:])
-        status = first_failure(status, _unless_finite(fit(data.x[:1])))
+        function, first = at_one_point(fit, source.dim, source.dtype), fit(data.x[:1])
+        if first.size != lams.size * data.y.shape[1]:
+            raise ValueError(f"the estimator must predict each of the {data.y.shape[1]} outputs")
+        columns = jnp.arange(first.size).reshape(lam.shape + y.shape[1:])
+        status = first_failure(status, _unless_finite(first))
         return Predictor(function, columns, data.x, status.reshape(lam.shape), approximation), None
     status = first_failure(status, _unless_finite(fit.coef))
     coef = poison(fit.coef, status == 0).swapaxes(1, 2).reshape(*lam.shape, -1, *y.shape[1:])

@@ -21,7 +21,7 @@ from .._solvers.fits import Nodes, OverCentres
 from .._solvers.series import ChebyshevSeries, Series, Shortcut
 from .._solvers.shortcut import OwnFeatures, Pickled
 from . import model_file
-from .predictor import Fitted
+from .predictor import Fitted, flat_places
 
 
 class Model(Fitted):
@@ -71,9 +71,9 @@ class Model(Fitted):
         # Arrays on both sides pick pairs, so each member has a place of its own.
         paired = all(any(np.ndim(e) for e in side if hasattr(e, "__len__")) for side in sides)
         if paired:
-            members, places = divmod(_places(shape, entries), math.prod(shape[stacked:]))
+            members, places = divmod(flat_places(shape, entries), math.prod(shape[stacked:]))
         else:
-            members, places = map(_places, (shape[:stacked], shape[stacked:]), sides)
+            members, places = map(flat_places, (shape[:stacked], shape[stacked:]), sides)
         return self.in_own_precision(lambda: _take(self, members, places, paired), index)
 
     def save(self, path: str | os.PathLike) -> None:
@@ -119,17 +119,6 @@ def series_of(model: Model) -> Series | None:
 
 def _columns(model: Model) -> Float[Array, "T functions"]:
     return jnp.moveaxis(model.coef, model.status.ndim, 0).reshape(len(model.centres), -1)
-
-
-def _places(shape: tuple[int, ...], index: tuple) -> Any:
-    """The flat positions that an index picks; -1 where a traced one is out of range."""
-    places = np.arange(math.prod(shape)).reshape(shape)
-    if checks.is_traced(index):
-        return jnp.asarray(places).at[index].get(mode="fill", fill_value=-1)
-    try:
-        return places[index]
-    except IndexError as error:
-        raise IndexError(f"the model holds fits of shape {shape}: {error}") from None
 
 
 @partial(jax.jit, static_argnums=3)

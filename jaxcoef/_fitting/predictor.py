@@ -14,13 +14,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._core import checks
 from .._core.function import Function
-from .._core.hardware import require_memory
+from .._core.hardware import require_memory, tile_rows
 from .._core.numerics import poison
 from .._core.placement import on_any_mesh, on_device_of_data
-from .._core.status import raise_if_failed
+from .._core.status import Status, first_failure, flag, raise_if_failed
+from .._core.transforms import map_rows
 from .._kernels.pairwise import Points
-from .._solvers.fits import Nodes, Values
-from .estimators import Pointwise
+from .._solvers.fits import Values
 
 
 class Fitted(eqx.Module):
@@ -121,14 +121,26 @@ class Predictor(Fitted):
     def __getitem__(self, index: Any) -> "Predictor":
         if self.centres.ndim > 2:
             raise TypeError("index a stack of predictors inside the vmap that makes it")
-        # NumPy refuses an index that is out of range, where JAX would clamp it.
-        places = np.arange(self.status.size).reshape(self.status.shape)[index]
+        places = flat_places(self.status.shape, index if isinstance(index, tuple) else (index,))
         return dataclasses.replace(
             self,
-            columns=self.columns.reshape(-1, *self.outputs)[places],
-            status=self.status.ravel()[places],
-            approximation=self.approximation.ravel()[places],
+            columns=jnp.reshape(self.columns, (-1, *self.outputs))[places],
+            status=first_failure(
+                flag(places < 0, Status.BAD_ARGUMENT), jnp.ravel(self.status)[places]
+            ),
+            approximation=jnp.ravel(self.approximation)[places],
         )
+
+
+def flat_places(shape: tuple[int, ...], index: tuple) -> Any:
+    """The flat positions that an index picks; -1 where a traced one is out of range."""
+    places = np.arange(math.prod(shape)).reshape(shape)
+    if checks.is_traced(index):
+        return jnp.asarray(places).at[index].get(mode="fill", fill_value=-1)
+    try:
+        return places[index]
+    except IndexError as error:
+        raise IndexError(f"the model holds fits of shape {shape}: {error}") from None
 
 
 @jax.jit
@@ -136,5 +148,5 @@ class Predictor(Fitted):
 def _predict(predictor: Predictor, x: Points) -> Array:
     if predictor.centres.ndim > 2:
         return jax.vmap(_predict, (0, None))(predictor, x)
-    fit = Pointwise(predictor.status, predictor.function, len(predictor.centres))
-    return predictor.arranged(fit.at(Nodes(x))[:, predictor.columns])
+    values = map_rows(jax.vmap(predictor.function), x, tile_rows(len(predictor.centres)))
+    return predictor.arranged(values[:, predictor.columns])

@@ -14,11 +14,11 @@ from .._kernels.algebra import KernelLike
 from .._solvers.auto import AutoSolver
 from .._solvers.base import Solver
 from .arguments import Arguments
-from .estimators import Estimator, Tikhonov, as_estimator
+from .estimators import Estimator
 from .fit import fit_with
-from .model import Model
 from .scale import lam_scale
 from .scores import gcv_error, loo_error
+from .users_function import as_estimator
 
 _SCORES = {"loo": loo_error, "gcv": gcv_error}
 # The longest that one fit may take, by estimate, in a search of smaller lam.
@@ -41,13 +41,14 @@ class Selection:
     lam: float
     lams: np.ndarray = dataclasses.field(repr=False)
     scores: np.ndarray = dataclasses.field(repr=False)
-    model: Model = dataclasses.field(repr=False)
+    model: Any = dataclasses.field(repr=False)
     criterion: str
 
     @property
     def at_edge(self) -> bool:
-        """Whether `lam` is an end of the grid, so that a better one may lie beyond it."""
-        return self.lam in (self.lams.min(), self.lams.max())
+        """Whether `lam` is an end of the values served, so that a better one may lie beyond."""
+        served = self.lams[~np.isnan(self.scores)]
+        return self.lam in (served.min(), served.max())
 
 
 @on_device_of_data
@@ -92,14 +93,14 @@ def select(
 
         def solver_for(grid: np.ndarray) -> AutoSolver:
             job = given.job._replace(smallest_lam=grid.min(), lams=len(grid), replicates=fits)
-            return given.staged(estimator).auto_solver(solver, given.kernel, given.source, job)
+            return estimator.staged(job).auto_solver(solver, given.kernel, given.source, job)
 
         if lams is None:
             grid, auto, *deeper = _default_grids(scale, estimator, dtype, solver_for)
         else:
             grid = np.ravel(np.asarray(checks.regularization("lams", lams)))
             auto, deeper = solver_for(grid), []
-        if criterion in _SCORES and not (auto.factorizes and isinstance(estimator, Tikhonov)):
+        if criterion in _SCORES and not (auto.factorizes and estimator.is_default):
             criterion = "kfold"
 
         def score(grid: np.ndarray, auto: AutoSolver) -> Any:
@@ -151,8 +152,8 @@ def _default_grids(
 
 def _fit(given: Arguments, lam: Any, estimator: Estimator, auto: AutoSolver) -> Any:
     job = given.job._replace(lams=np.size(lam))
-    given = given._replace(lam=checks.cast(lam, job.dtype), job=job)
-    return fit_with(auto, given.staged(estimator), given)
+    given = given._replace(lam=checks.cast(lam, job.dtype), job=job).cut_for(estimator)
+    return fit_with(auto, estimator.staged(given.job), given)
 
 
 def _folds(size: int, folds: int) -> list[np.ndarray]:

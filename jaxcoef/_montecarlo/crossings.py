@@ -23,7 +23,7 @@ from .._core.numerics import fixed_key
 from .._core.placement import on_any_mesh
 from .._core.program import operations
 from .._core.tangents import is_perturbed, perturbed_leaves
-from .._fitting.estimators import Estimator, KernelRidge, Tikhonov
+from .._fitting.estimators import Estimator
 from .._kernels.algebra import Kernel
 from .._sampling.problem import Problem, draw
 from .._sampling.rows import Row
@@ -48,15 +48,14 @@ class Integrand(NamedTuple):
     # A staged estimator that runs a user's code, which may jump too.
     estimator: Estimator | None = None
     lams: Any = None
+    # An array as long as the samples to try it on.
+    rows: Any = ()
 
-    @property
-    def rows(self) -> int:
-        """Those of each sample that the estimator is tried on."""
-        return getattr(self.estimator, "size", 8) if self.estimator else 1
-
-    def with_estimator(self, estimator: Estimator, lams: Any) -> "Integrand":
-        is_built_in = type(estimator) in (Tikhonov, KernelRidge)
-        return self if is_built_in else self._replace(estimator=estimator, lams=lams)
+    def with_estimator(self, estimator: Estimator, lams: Any, size: Any) -> "Integrand":
+        if estimator.is_built_in:
+            return self
+        rows = np.empty((size if estimator.reads_rows else 8, 0))
+        return self._replace(estimator=estimator, lams=lams, rows=rows)
 
 
 class _Smooth(Solver):
@@ -91,16 +90,18 @@ class _Probe(NamedTuple):
             centre, y = jnp.asarray(parts.centres)[number % len(parts.centres)], node[:0]
         values = [centre, y, node, problem.target(node), parts.kernel(node, centre)]
         if parts.estimator:
-            source = Drawn(key, problem, parts.rows, self.dtype)
-            sample = Sample(parts.kernel, source, jnp.array(parts.rows))
+            source = Drawn(key, problem, len(parts.rows), self.dtype)
+            sample = Sample(parts.kernel, source, jnp.array(source.capacity))
             points = source.rows(2**20 + jnp.arange(16), 16).x
-            values.append(parts.estimator.fit(sample, parts.lams, _Smooth())(points).ravel())
+            values.append(parts.estimator.fitted(sample, parts.lams, _Smooth())(points).ravel())
         return jnp.hstack(values)
 
 
-def require_slope(problem: Problem, estimator: Estimator, lams: np.ndarray) -> None:
+def require_slope(problem: Problem, estimator: Estimator, lams: np.ndarray, size: int) -> None:
     """Raise if a derivative in `lam` would miss samples that cross a jump of the estimator."""
-    parts = Integrand(problem, estimator.kernel_for(problem.kernel)).with_estimator(estimator, lams)
+    parts = Integrand(problem, estimator.kernel_for(problem.kernel)).with_estimator(
+        estimator, lams, size
+    )
     if parts.estimator:
         jax.jvp(lambda lams: guarded(lams, parts._replace(lams=lams)), (lams,), (lams,))
 
@@ -168,7 +169,8 @@ def _jumps(probe: _Probe, moving: tuple[bool, ...], parts: Integrand) -> Array:
     evaluate = jaxpr_as_fun(_without_rejection(program))
     numbers = sum(leaf.size for leaf, m in zip(jax.tree.leaves(parts), moving, strict=True) if m)
     samples = jnp.arange(
-        max(min(max(2**22 // numbers, 256), _SAMPLES) // parts.rows, 8), dtype=jnp.int32
+        max(min(max(2**22 // numbers, 256), _SAMPLES) // max(len(parts.rows), 1), 8),
+        dtype=jnp.int32,
     )
     quarters, least = np.linspace(0, 1, 5, dtype=probe.dtype), tolerances.LEAST_JUMP(probe.dtype)
 

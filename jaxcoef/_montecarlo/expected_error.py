@@ -17,7 +17,8 @@ from .._core.placement import on_any_mesh, on_device_of_data
 from .._core.status import Status, first_failure, flag, raise_if_failed
 from .._core.tangents import is_perturbed, perturbed_leaves, sparse_jvp
 from .._core.workarounds import keeping_custom_rules
-from .._fitting.estimators import Estimator, as_estimator
+from .._fitting.estimators import Estimator
+from .._fitting.users_function import as_estimator
 from .._quadrature.choice import Rules
 from .._quadrature.rule import DOUBTFUL
 from .._sampling.problem import Problem, sample_size, staged
@@ -62,9 +63,10 @@ def expected_error(
     capacity = sample_size("size", size) if max_size is None else sample_size("max_size", max_size)
     size = checks.size_up_to(capacity, size, "max_size")
     replicates = checks.count("replicates", replicates)
-    job = Job.of(capacity, problem.dim, dtype, lam, replicates=replicates, nodes=problem.nodes)
     estimator = as_estimator(estimator, size)
-    estimator = estimator.staged(job if estimator.takes_padding else job._replace(size=size))
+    capacity = size if estimator.reads_rows else capacity
+    job = Job.of(capacity, problem.dim, dtype, lam, replicates=replicates, nodes=problem.nodes)
+    estimator = estimator.staged(job)
     auto = estimator.auto_solver(solver, problem.kernel, Drawn(key, problem, capacity, dtype), job)
     lams = checks.cast(lam, dtype)
 
@@ -77,7 +79,7 @@ def expected_error(
 
     mean = auto.run(call)
     raise_if_failed(mean.status, lam)
-    parts = Integrand(problem, auto.kernel).with_estimator(estimator, lams.ravel())
+    parts = Integrand(problem, auto.kernel).with_estimator(estimator, lams.ravel(), size)
     return guarded(mean.value, parts) if checks.is_traced(parts) else mean.value
 
 
@@ -162,7 +164,8 @@ _mean_error = jax.custom_jvp(_plain_mean, nondiff_argnums=(0,))
 @partial(_mean_error.defjvp, symbolic_zeros=True)
 def _mean_error_jvp(plan: _Plan, primals: tuple, tangents: tuple) -> tuple[_Mean, _Mean]:
     """Sum derivatives along with values, so that reverse mode neither stores nor redoes a fit."""
-    if not is_perturbed(tangents[0]):
+    # A user's estimator may let one lam act on the fit at another.
+    if primals[0].estimator.is_built_in and not is_perturbed(tangents[0]):
         mean, slope = keeping_custom_rules(partial(_with_slope, plan), *primals)
         return mean, _tangent(slope * tangents[1])
     if primals[1].size > 1:

@@ -108,7 +108,7 @@ class Experiment(eqx.Module):
             pilot = _pilot(problem, kernel, dtype)
 
         def by(solver: Solver, rival: "Experiment | None") -> "Experiment":
-            nodes = [nodes_for(solver, rule.points) for rule in rules]
+            nodes = nodes_for(solver, *(rule.points for rule in rules))
             return cls(problem, estimator, solver, rules, nodes, pilot, rival, {})
 
         return by(solver, by(solver.approximation.rival, None) if solver.approximation else None)
@@ -134,10 +134,10 @@ class Experiment(eqx.Module):
         """Fit the first `size` rows, integrate the error, and take the other measures."""
         arguments, lams = checked_lam(lams, size, source.capacity)
         sample = Sample(self.estimator.kernel_for(self.problem.kernel), source, size, totals[0])
-        fit = self.estimator.fit(sample, lams, self.solver)
+        fit = self.estimator.fitted(sample, lams, self.solver)
         norms = self.errors(fit)
         error, fixed = norms.value, lax.stop_gradient(norms)
-        seen = Replicate(fit, lax.stop_gradient(lams), fixed.value, sample, self, row, None)
+        seen = Replicate(fit, lax.stop_gradient(lams), fixed.value, source.dim, sample, self, row)
         extras = lax.stop_gradient(recorded(self.measures, seen, totals[1]))
         status = first_failure(
             arguments,
@@ -164,12 +164,12 @@ class Experiment(eqx.Module):
         power, noise = self.estimator.power, self.pilot[1]
         missed = estimate.missed_in_error(seen.sample, seen.lams, power, noise, error)
         approximation = lax.stop_gradient(jnp.abs(error - rival.norms.value) + missed)
-        too_coarse = approximation > estimate.tol * nonzero(error)
+        misses_tol = approximation > estimate.tol * nonzero(error)
         for name, values in outcome.extras.items():
             change = jnp.abs(values - rival.extras[name])
-            too_coarse |= change > estimate.tol * jnp.maximum(jnp.abs(values), error)
+            misses_tol |= change > estimate.tol * jnp.maximum(jnp.abs(values), error)
         status = first_failure(
-            outcome.status, rival.status, flag(too_coarse, Status.ABOVE_TOLERANCE)
+            outcome.status, rival.status, flag(misses_tol, Status.ABOVE_TOLERANCE)
         )
         return outcome._replace(approximation=approximation, status=status)
 
@@ -182,11 +182,14 @@ def rules_for(problem: Problem, solver: Solver, dtype: np.dtype) -> Rules:
     return limit_rules(problem, dtype, solver.has_smooth_fits)
 
 
-def nodes_for(solver: Solver, points: Array) -> Nodes:
-    return Nodes(points, _table(solver, points) if solver.streams else None)
+def nodes_for(solver: Solver, *points: Array) -> list[Nodes]:
+    tables = _tables(solver, points) if solver.streams else [None] * len(points)
+    return list(map(Nodes, points, tables))
 
 
-_table = jax.jit(lambda solver, points: solver.tabulate(points))
+@jax.jit
+def _tables(solver: Solver, points: tuple[Array, ...]) -> list:
+    return [solver.tabulate(x) for x in points]
 
 
 @partial(jax.jit, static_argnums=2)

@@ -16,35 +16,30 @@ from .._core import checks
 from .._core.function import Function, Signature, stage, staged_call
 from .._core.program import as_numpy
 from .._sampling.problem import Problem
-from .._sampling.source import Data, Sample
+from .._sampling.source import Data
 from .._solvers.derivative import Lams
-from .._solvers.fits import Fit
 
 
 class Replicate(NamedTuple):
     """One sample's fits at one size, as a measure sees them. Call it to predict."""
 
-    fit: Fit
+    fit: Any
     lams: Lams
     # The L2 error of each fit.
     error: Lams
-    sample: Sample
-    experiment: Any
+    dim: int
+    sample: Any = None
+    experiment: Any = None
     # The place of this size among those that the measure was prepared for.
-    row: Array
+    row: Any = None
     # The totals of the measure's own `sums`.
-    sums: Any
+    sums: Any = None
 
     def __call__(self, points: Any) -> Float[Array, "lams n"]:
-        points = _as_points(points, self.sample.source.dim, self.lams.dtype)
-        return lax.stop_gradient(self.fit(points))
-
-
-def _as_points(points: Any, dim: int, dtype: Any) -> Array:
-    points = checks.points("points", points)
-    if points.shape[1] != dim:
-        raise ValueError(f"predict takes points of shape (n, {dim}), got {points.shape}")
-    return jnp.asarray(points, dtype)
+        points = checks.points("points", points)
+        if points.shape[1] != self.dim:
+            raise ValueError(f"predict takes points of shape (n, {self.dim}), got {points.shape}")
+        return lax.stop_gradient(self.fit(jnp.asarray(points, self.lams.dtype)))
 
 
 class Measure(eqx.Module):
@@ -108,10 +103,8 @@ class UsersMeasure(Measure):
 
     def staged(self, problem: Problem, dtype: np.dtype, columns: int) -> "UsersMeasure":
         def on_made_up_fit(lams: Lams) -> Any:
-            def predict(points: Any) -> Array:
-                return jnp.outer(lams, _as_points(points, problem.dim, dtype).sum(1))
-
-            return self.code.function(predict, problem)
+            made_up = Replicate(lambda x: jnp.outer(lams, x.sum(1)), lams, 2 * lams, problem.dim)
+            return self.code.function(made_up, problem)
 
         example, signature = (
             jax.ShapeDtypeStruct((columns,), dtype),
@@ -120,7 +113,7 @@ class UsersMeasure(Measure):
         return UsersMeasure(self.code.function, staged_call(on_made_up_fit, signature, example))
 
     def __call__(self, predict: Replicate, problem: Problem) -> Lams:
-        return self.code.function(predict.__call__, problem)
+        return self.code.function(predict, problem)
 
 
 def recorded(measures: dict[str, Measure], seen: Replicate, sums: dict) -> dict[str, Lams]:

@@ -63,11 +63,10 @@ class Sup(Measure):
             unit = _in_space(law, np.asarray(experiment.rules[0].points))
         unit = np.pad(unit, [(0, -len(unit) % _GROUPS), (0, 0)], "edge").astype(dtype)
         x, target = _at(law, problem.target, unit)
-        nodes = nodes_for(experiment.solver, x)
+        (nodes,) = nodes_for(experiment.solver, x)
         if not all(np.isfinite(table).all() for table in jax.tree.leaves(nodes.table)):
-            raise ValueError(
-                "Sup's box reaches outside the sample's; pass it to solver=LowRank(box=...) as well"
-            )
+            # The box reaches beyond the solver's.
+            nodes = Nodes(x)
         domain = _Domain(law, jnp.asarray(unit.reshape(_GROUPS, -1, problem.dim)), nodes, target)
         return eqx.tree_at(lambda m: m.domain, self, domain, is_leaf=lambda node: node is None)
 
@@ -85,7 +84,9 @@ class Sup(Measure):
         assert self.domain
         (law, unit, nodes, target), solver = self.domain, predict.experiment.solver
         errors = jnp.abs(predict.fit.at(nodes) - target)
-        if problem.dim == 1 and solver.has_smooth_fits and nodes.table.shape[1] <= _RESOLVED_TERMS:
+        is_series = solver.has_smooth_fits and predict.experiment.estimator.is_built_in
+        terms = np.inf if nodes.table is None else nodes.table.shape[1]
+        if problem.dim == 1 and is_series and terms <= _RESOLVED_TERMS:
             return errors.max(0)
 
         def error_at(x: Array) -> Float[Array, "lams n"]:

@@ -28,7 +28,8 @@ def limit_rules(problem: Problem, dtype: np.dtype, smooth_fit: bool = False) -> 
     )
     parts = problem.marginal, problem.target
     # Whoever asks for more nodes gets all of them.
-    settings: tuple = problem.nodes, dtype, problem.nodes <= default_nodes(problem.dim), smooth_fit
+    may_thin = problem.nodes <= default_nodes(problem.dim)
+    settings: tuple = problem.nodes, dtype, may_thin, smooth_fit and problem.dim == 1
     while (limit := getattr(parts[0], "limit", None)) is not None:
         parts = limit, problem.target
     if checks.is_traced(parts):

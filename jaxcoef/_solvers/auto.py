@@ -21,6 +21,7 @@ from .base import Job, Solver
 from .dense import Dense
 from .expansion import MAX_DIM, NotExpandableError, expand_like
 from .features import KrylovOnFeatures
+from .fits import Nodes
 from .krylov import Krylov
 from .low_rank import LowRank
 from .projection import OnProjection
@@ -33,7 +34,7 @@ WORTH_RETRYING = [
     Status.ABOVE_TOLERANCE,
 ]
 # Up to these sizes moments do not repay their set-up: in one call, and in a study on a line or not.
-_SMALL_CALL, _SMALL_STUDY_ON_A_LINE, _SMALL_STUDY = 8192, 256, 2048
+_SMALL_CALL, SMALL_STUDY_ON_A_LINE, _SMALL_STUDY = 8192, 256, 2048
 # By dimension, the seconds that building and compiling an expansion may take.
 _SET_UP_SECONDS = {1: 2.0, 2: 10.0, 3: 60.0}
 # An exact replicate this quick is better than building and compiling a finer expansion.
@@ -69,8 +70,8 @@ class AutoSolver:
             result = call(solver)
             status = 0 if checks.is_traced(result.status) else np.asarray(result.status)
             is_mendable = np.any(status) and np.isin(status, WORTH_RETRYING).any()
-            too_coarse = np.any(status == Status.ABOVE_TOLERANCE)
-            solver = self.after_failure(solver, self.job, too_coarse) if is_mendable else None
+            misses_tol = np.any(status == Status.ABOVE_TOLERANCE)
+            solver = self.after_failure(solver, self.job, misses_tol) if is_mendable else None
         return result
 
     def choose(self, job: Job) -> Solver:
@@ -83,12 +84,12 @@ class AutoSolver:
             return self.linear
         return exact
 
-    def after_failure(self, solver: Solver, job: Job, too_coarse: Any) -> Solver | None:
+    def after_failure(self, solver: Solver, job: Job, misses_tol: Any) -> Solver | None:
         """The cheapest solver to try next, if any can be afforded."""
         # A study must not lose a replicate. A single call keeps to the solver that it was given.
         may_change = job.is_study or not self.asked
         options = self._stronger(solver, job) if may_change else []
-        if too_coarse and not any(option.seconds(job) <= _QUICK_SECONDS for option in options):
+        if misses_tol and not any(option.seconds(job) <= _QUICK_SECONDS for option in options):
             options += filter(None, [self._refined(solver)])
         for option in sorted(options, key=lambda option: option.seconds(job)):
             with contextlib.suppress(ValueError):
@@ -123,7 +124,7 @@ class AutoSolver:
         job = self.job
         if job.is_study:
             # Not by the replicates, so that extending a study does not change its solvers.
-            return job.size > (_SMALL_STUDY_ON_A_LINE if job.dim == 1 else _SMALL_STUDY)
+            return job.size > (SMALL_STUDY_ON_A_LINE if job.dim == 1 else _SMALL_STUDY)
         if job.size <= _SMALL_CALL or np.isnan(job.smallest_lam) or checks.is_traced(self.kernel):
             return False
         seconds = job.replicates * _KRYLOV.seconds(job)
@@ -208,7 +209,7 @@ def _trial(solver: Solver, kernel: Kernel, problem: Problem, lam: Array, power: 
         sums = each.sums(source.rows(None, source.capacity), power)
         sample = Sample(kernel, source, jnp.array(source.capacity), sums)
         fit = each.solve(sample, lam) if power == 2 else each.kernel_ridge(sample, lam)
-        error = norm(fit(x)[0] - jax.vmap(problem.target)(x))
+        error = norm(fit.at(Nodes(x, each.tabulate(x)))[:, 0] - jax.vmap(problem.target)(x))
         errors.append(poison(error, fit.status[0] == 0))
     return errors
 

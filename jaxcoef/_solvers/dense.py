@@ -16,7 +16,7 @@ from .._sampling.source import Data, Sample
 from .base import Solver
 from .derivative import Lams, Path, Powers
 from .fits import Fit, OverCentres
-from .ridge import KernelRidge, Ridge, effective_lam, tikhonov
+from .ridge import KernelRidgeSystem, Ridge, effective_lam, tikhonov
 
 
 class Modes(NamedTuple):
@@ -42,7 +42,7 @@ class Dense(Solver):
     def kernel_ridge(self, sample: Sample, lams: Lams) -> Fit:
         data = sample.whole()
         matrix = Tiled(sample.kernel, data.x, data.x).stored()
-        return _DenseKernelRidge(matrix, *KernelRidge.terms(data)).fit(sample, data, lams)
+        return _DenseKernelRidge(matrix, *KernelRidgeSystem.terms(data)).fit(sample, data, lams)
 
     def modes(self, clean: Sample, noisy: Sample) -> Modes:
         """For the signal in `clean`, and noise whose variances are the weights of `noisy`."""
@@ -92,7 +92,7 @@ class DenseRidge(Ridge):
         return u, poison(s, finite), vt
 
 
-class _DenseKernelRidge(KernelRidge):
+class _DenseKernelRidge(KernelRidgeSystem):
     gram: Stored
 
     def powers(self, lam: Lams, count: int) -> Powers:

@@ -148,7 +148,7 @@ def expand_smooth(kernel: Kernel, box: Box, job: Job) -> Expansion:
             reason = str(error)
             continue
         expansion = Expansion(basis, psi, "tight" if (wanted, multiple) in tight else "loose")
-        if float(factorize(expansion, kernel).smallest_lam(job.power)) <= lam:
+        if float(_smallest_lam(factorize(expansion, kernel), job.power)) <= lam:
             return expansion
     raise NotExpandableError(reason)
 
@@ -171,6 +171,7 @@ def expand_rough(kernel: Kernel, box: Box, dtype: np.dtype, rank: int) -> Expans
 
 
 factorize = jax.jit(Expansion.factors)
+_smallest_lam = jax.jit(ChebyshevFactors.smallest_lam, static_argnums=1)
 
 
 def _basis(box: Box, dtype: np.dtype, orders: tuple[int, ...], panels: int = 1) -> Chebyshev:

@@ -85,8 +85,6 @@ class ExactFactors(Factors):
         return Moments(left, right, means.cross)
 
     def mixed_moments(self, means: Sums) -> MixedMoments:
-        if len(means.squares) > 1:
-            raise TypeError("an estimator that calls kernel_ridge must declare power = 1")
         return MixedMoments(means.squares[0], means.cross)
 
     def smallest_lam(self, power: int) -> float:

@@ -45,7 +45,7 @@ class KrylovOnFeatures(Solver):
         fit = KrylovRidge(gram, *KrylovRidge.terms(data), forms).fit(sample, data, lams)
         weights = einsum("lmt,rt->lmr", fit.coef, gram.right)
         status = first_failure(fit.status, status)
-        if not sample.wants_coef:
+        if not sample.wants_coef and self.expansion is None:
             return InSeries(status, phi, weights)
         return OverCentres(kernel, data.x, fit.coef, status, phi.combine(weights), shortcut)
 

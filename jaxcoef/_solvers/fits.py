@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._core.numerics import einsum, poison
-from .._core.workarounds import any_in_batch
+from .._core.hardware import tile_rows
+from .._core.numerics import einsum
+from .._core.transforms import map_rows
+from .._core.workarounds import rerun_if
 from .._kernels.algebra import Kernel
 from .._kernels.operator import Tiled
 from .._kernels.pairwise import Points
@@ -37,10 +38,6 @@ class Fit(eqx.Module):
     def __call__(self, points: Points) -> Float[Array, "lams n *outputs"]:
         values = self.at(Nodes(points)).reshape(len(points), len(self.status), -1).swapaxes(0, 1)
         return values[..., 0] if values.shape[2] == 1 else values
-
-    def mapped(self, function: Callable[[Array], Array]) -> "Fit":
-        """The fits with `function` applied to each of their values."""
-        return _Mapped(self.status, self, function)
 
 
 class OverCentres(Fit):
@@ -73,31 +70,45 @@ class OverCentres(Fit):
 
         if self.series is None:
             return summed()
-        covered, fast = self.series.covers(nodes.points), self.series(nodes.points)
-        return lax.cond(
-            any_in_batch(~covered),
-            lambda: jnp.where(covered[:, None], fast, summed()),
-            lambda: fast,
-        )
+        return _where_covered(self.series, nodes.points, summed)
 
 
 class InSeries(Fit):
-    """Combinations of the functions `phi`, from a sample that was not kept. NaN outside its box."""
+    """Combinations of the functions `phi`, from a sample that was not kept."""
 
     phi: Series
     weights: Float[Array, "lams outputs rank"]
+    # The sum over the centres, for points outside the box of `phi`, if it has one.
+    summed: Any = eqx.field(static=True, default=None)
 
     def at(self, nodes: Nodes) -> Values:
-        if nodes.table is None:
-            return poison(
-                self.phi.combine(self.weights)(nodes.points), self.phi.covers(nodes.points)
+        if nodes.table is not None:
+            return einsum(
+                "nr,kr->nk", nodes.table, self.weights.reshape(-1, self.weights.shape[-1])
             )
-        return einsum("nr,kr->nk", nodes.table, self.weights.reshape(-1, self.weights.shape[-1]))
+        series, x = self.phi.combine(self.weights), nodes.points
+        return _where_covered(series, x, lambda: self.summed(x)) if self.summed else series(x)
 
 
-class _Mapped(Fit):
-    fit: Fit
-    function: Callable[[Array], Array] = eqx.field(static=True)
+class FromFunction(Fit):
+    """A user's function of a batch of points, which may hold `row_length` numbers for each."""
+
+    predict: Any = eqx.field(static=True)
+    row_length: int = eqx.field(static=True)
 
     def at(self, nodes: Nodes) -> Values:
-        return self.function(self.fit.at(nodes))
+        def tile(x: Points) -> Values:
+            values = jnp.asarray(self.predict(x), x.dtype)
+            if values.shape[:2] != (len(self.status), len(x)) or values.ndim > 3:
+                raise ValueError(
+                    "an estimator's predict(points) must have shape (len(lams), len(points)), "
+                    f"here {len(self.status), len(x)}; got {values.shape}"
+                )
+            return values.swapaxes(0, 1).reshape(len(x), -1)
+
+        return map_rows(tile, nodes.points, tile_rows(self.row_length))
+
+
+def _where_covered(series: Series, x: Points, summed: Callable[[], Values]) -> Values:
+    covered, fast = series.covers(x), series(x)
+    return rerun_if(~covered, lambda: jnp.where(covered[:, None], fast, summed()), fast)

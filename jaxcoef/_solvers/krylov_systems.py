@@ -20,7 +20,7 @@ from .arnoldi import arnoldi
 from .derivative import Lams, Path, Powers
 from .golub_kahan import golub_kahan
 from .lanczos import lanczos
-from .ridge import KernelRidge, Ridge, effective_lam, probes
+from .ridge import KernelRidgeSystem, Ridge, effective_lam, probes
 
 # Right-hand sides that share each pass over the matrix.
 LANES = 8
@@ -126,7 +126,7 @@ class KrylovRidge(Ridge):
         return golub_kahan(there_and_back, g, u, mu, threshold, count, *limits)
 
 
-class KrylovKernelRidge(KernelRidge):
+class KrylovKernelRidge(KernelRidgeSystem):
     forms: Forms
 
     def powers(self, lam: Lams, count: int) -> Powers:

@@ -87,7 +87,7 @@ class Ridge(OnMatrix):
         return self._status(norm, lam, tolerances.MATRIX_FLOOR(lam.dtype) * norm**2)
 
 
-class KernelRidge(OnMatrix):
+class KernelRidgeSystem(OnMatrix):
     """`(B + lam) t = weights * y`, for `B = diag(weights) K diag(columns)`."""
 
     def residual(self, t: Vector, output: Array | None) -> Vector:

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -15,6 +16,7 @@ from .._core.numerics import matmul, poison
 from .._core.status import Status, first_failure, flag
 from .._core.workarounds import rerun_if
 from .._kernels.algebra import Kernel
+from .._kernels.operator import Tiled
 from .._kernels.pairwise import Points
 from .._sampling.source import Data, Sample, Source
 from .base import Job, Solver
@@ -22,7 +24,7 @@ from .dense import Modes
 from .derivative import Lams, Path, solve
 from .expansion import Expansion, factorize
 from .factors import ChebyshevFactors, ExactFactors, Sums
-from .fits import Fit, InSeries, OverCentres
+from .fits import Fit, InSeries, OverCentres, Values
 from .series import Shortcut
 from .shortcut import Expanded, OwnFeatures
 
@@ -33,6 +35,8 @@ class Streamed(Solver):
     streams: ClassVar[bool] = True
     # The `Factors`, after `set_up`.
     factors: Any = eqx.field(default=None, kw_only=True)
+    # What takes over, within the compiled call, at a `lam` that is too small for moments.
+    fallback: Solver | None = eqx.field(default=None, kw_only=True)
 
     @abc.abstractmethod
     def shortcut(self) -> Shortcut: ...
@@ -57,61 +61,63 @@ class Streamed(Solver):
         functions = InSeries(jnp.zeros(len(root), jnp.int8), self.factors.phi, root.T[:, None])
         return Modes(functions, squares, matmul(plain.cross[0], root), spread)
 
-    def by_moments(self, sample: Sample, lams: Lams) -> Fit:
+    def solve(self, sample: Sample, lams: Lams) -> Fit:
         moments = self.factors.moments(sample.sums.over(sample.size))
         t, status = solve(moments, lams)
-        fit = self._in_series(sample, lams, 2, matmul(t, moments.right), status)
-        if not sample.wants_coef:
-            return fit
-        data = sample.whole()
-        coef = self.factors.psi.combine(t / sample.size.astype(t.dtype))(data.x)
-        return self._with_coef(sample, fit, (coef * data.centre_weights[:, None]).T)
 
-    def by_mixed_moments(self, sample: Sample, lams: Lams) -> Fit:
-        moments = self.factors.mixed_moments(sample.sums.over(sample.size))
-        fit = self._in_series(sample, lams, 1, *solve(moments, lams))
-        if not sample.wants_coef:
-            return fit
-        data = sample.whole()
-        residuals = data.y.T[None] - fit(data.x).reshape(len(lams), *data.y.shape).swapaxes(1, 2)
-        shares = data.row_weights[None] / (lams[:, None] * sample.size.astype(lams.dtype))
-        return self._with_coef(sample, fit, residuals * shares[:, None])
+        def coef(data: Data) -> Values:
+            series = self.factors.psi.combine(t / sample.size.astype(t.dtype))
+            return series(data.x) * data.centre_weights[:, None]
 
-    def _in_series(
-        self, sample: Sample, lams: Lams, power: int, weights: Path, status: Array
-    ) -> InSeries:
-        smallest = self.factors.smallest_lam(power)
+        fit = self._fit(sample, lams, 2, status, matmul(t, moments.right), coef)
+        if fallback := self.fallback:
+            return rerun_if(
+                fit.status == Status.BELOW_EXPANSION, lambda: fallback.solve(sample, lams), fit
+            )
+        return fit
+
+    def kernel_ridge(self, sample: Sample, lams: Lams) -> Fit:
+        weights, status = solve(self.factors.mixed_moments(sample.sums.over(sample.size)), lams)
+
+        def coef(data: Data) -> Values:
+            fitted = self.factors.phi.combine(weights)(data.x).reshape(len(data.x), len(lams), -1)
+            shares = jnp.outer(data.row_weights, 1 / (lams * sample.size.astype(lams.dtype)))
+            return ((data.y[:, None] - fitted) * shares[..., None]).reshape(len(data.x), -1)
+
+        return self._fit(sample, lams, 1, status, weights, coef)
+
+    def _fit(
+        self, sample: Sample, lams: Lams, power: int, status: Array, weights: Path, coef: Callable
+    ) -> Fit:
+        """`coef(data)` gives the coefficients of any rows of the sample."""
+        phi, smallest = self.factors.phi, self.factors.smallest_lam(power)
         status = first_failure(
             flag(jnp.isnan(smallest), Status.NOT_FINITE),
             flag((sample.sums.outside > 0) & (status != Status.NOT_FINITE), Status.OUTSIDE_BOX),
             status,
             flag(lams < smallest, Status.BELOW_EXPANSION),
         )
-        return InSeries(status, self.factors.phi, weights)
+        if sample.wants_coef:
+            data, series = sample.whole(), phi.combine(weights)
+            columns = coef(data).T.reshape(*weights.shape[:2], -1)
+            return OverCentres(sample.kernel, data.x, columns, status, series, self.shortcut())
 
-    def _with_coef(self, sample: Sample, fit: InSeries, coef: Array) -> OverCentres:
-        x, series = sample.whole().x, fit.phi.combine(fit.weights)
-        coef = coef.reshape(*fit.weights.shape[:2], -1)
-        return OverCentres(sample.kernel, x, coef, fit.status, series, self.shortcut())
+        def summed(x: Points) -> Values:
+            def term(block: Data) -> Values:
+                return Tiled(sample.kernel, x, block.x).times(coef(block))
+
+            return sample.source.total(term, self.block_rows(1), 0, sample.size, True)
+
+        return InSeries(status, phi, weights, summed if self.has_smooth_fits else None)
 
 
 class OnOwnFeatures(Streamed):
     """For a kernel of finite rank."""
 
     rank: int = eqx.field(static=True)
-    # What takes over, within the compiled call, at a `lam` that is too small for moments.
-    fallback: Solver | None = None
 
     def set_up(self, kernel: Kernel, source: Source) -> "OnOwnFeatures":
         return dataclasses.replace(self, factors=ExactFactors(kernel, self.rank, source.dtype))
-
-    def solve(self, sample: Sample, lams: Lams) -> Fit:
-        fit, other = self.by_moments(sample, lams), self.fallback
-        too_fine = fit.status == Status.BELOW_EXPANSION
-        return rerun_if(too_fine, lambda: other.solve(sample, lams), fit) if other else fit
-
-    def kernel_ridge(self, sample: Sample, lams: Lams) -> Fit:
-        return self.by_mixed_moments(sample, lams)
 
     def shortcut(self) -> Shortcut:
         return OwnFeatures()
@@ -138,12 +144,6 @@ class Expanding(Streamed):
                 f"got {source.dtype} points of dimension {source.dim}"
             )
         return factorize(self.expansion, kernel)
-
-    def solve(self, sample: Sample, lams: Lams) -> Fit:
-        return self.by_moments(sample, lams)
-
-    def kernel_ridge(self, sample: Sample, lams: Lams) -> Fit:
-        return self.by_mixed_moments(sample, lams)
 
     def shortcut(self) -> Shortcut:
         return Expanded(self.expansion, self.factors.error)

@@ -1,6 +1,8 @@
 """The solver and the dtype for each arm of a study, at each size."""
 
 import dataclasses
+import operator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,10 +10,13 @@ import numpy as np
 
 from .._core import checks
 from .._core.function import Function, is_opaque
-from .._fitting.estimators import Estimator, as_estimator
+from .._core.placement import in_threads
+from .._fitting.estimators import Estimator
+from .._fitting.users_function import as_estimator
+from .._quadrature.choice import limit_rules
 from .._sampling.problem import Problem, require_problem, sample_size, staged
 from .._sampling.source import Drawn
-from .._solvers.auto import AutoSolver, share_one_shape
+from .._solvers.auto import SMALL_STUDY_ON_A_LINE, AutoSolver, share_one_shape
 from .._solvers.base import Job, Solver
 from .._solvers.low_rank import LowRank
 
@@ -43,9 +48,9 @@ class Method:
     def seconds(self, size: int, lams: np.ndarray) -> float:
         return self.solver.seconds(self.job(size, lams))
 
-    def after_failure(self, size: int, lams: np.ndarray, too_coarse: bool) -> "Method | None":
+    def after_failure(self, size: int, lams: np.ndarray, misses_tol: bool) -> "Method | None":
         with checks.precision(self.dtype):
-            solver = self.auto.after_failure(self.solver, self.job(size, lams), too_coarse)
+            solver = self.auto.after_failure(self.solver, self.job(size, lams), misses_tol)
         return dataclasses.replace(self, solver=solver) if solver else None
 
 
@@ -86,7 +91,12 @@ def plan(
                 jax.device_get(arm.estimator.staged(job)),
                 Drawn(None, problem, 0, dtype),
             )
-            auto = estimator.auto_solver(solver, problem.kernel, source, job)
+            # Both take long to compile, and the rules are remembered for the stages.
+            tasks = (
+                partial(estimator.auto_solver, solver, problem.kernel, source, job),
+                partial(limit_rules, problem, dtype, job.size > SMALL_STUDY_ON_A_LINE),
+            )
+            auto, _ = in_threads(operator.call, tasks, 2)
         return Arm(problem, arm.estimator), auto
 
     options = [[in_dtype(arm, dtype)] for arm in arms]

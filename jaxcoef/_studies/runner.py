@@ -92,27 +92,27 @@ class Runner:
         """Each replicate climbs on its own, so its result does not depend on its batch."""
         failed = np.isin(batch.outcome.status, WORTH_RETRYING).any(2)
         coarse = (batch.outcome.status == Status.ABOVE_TOLERANCE).any(2)
-        for (column, index), too_coarse in itertools.product(
+        for (column, index), misses_tol in itertools.product(
             enumerate(stage.indices), [True, False]
         ):
-            rows = np.flatnonzero((failed & (coarse == too_coarse))[:, column])
-            if rows.size and (retry := self._next(arm, stage.methods[arm], index, too_coarse)):
+            rows = np.flatnonzero((failed & (coarse == misses_tol))[:, column])
+            if rows.size and (retry := self._next(arm, stage.methods[arm], index, misses_tol)):
                 # A few failures do not repay a batch whose other lanes would repeat them.
                 few = 8 * len(rows) <= retry.lanes
                 again = self._run(replace(retry, lanes=1) if few else retry, numbers[rows])[arm]
                 for old, new in zip(jax.tree.leaves(batch), jax.tree.leaves(again), strict=True):
                     old[rows, column] = new[:, 0]
 
-    def _next(self, arm: int, tried: Method, index: int, too_coarse: bool) -> Stage | None:
-        if (known := (arm, id(tried.solver), index, too_coarse)) not in self._retries:
+    def _next(self, arm: int, tried: Method, index: int, misses_tol: bool) -> Stage | None:
+        if (known := (arm, id(tried.solver), index, misses_tol)) not in self._retries:
             size, lams = self._grid.sizes[index], self._grid.lams[index]
-            method = tried.after_failure(size, lams, too_coarse)
+            method = tried.after_failure(size, lams, misses_tol)
             self._retries[known] = self._stage({arm: method}, [index]) if method else None
         return self._retries[known]
 
     def _stage(self, methods: dict[int, Method], indices: list[int]) -> Stage:
         sizes, lams = self._grid.sizes[indices], self._grid.lams[indices]
-        streams = all(method.solver.streams for method in methods.values())
+        streams = all(m.solver.streams and not m.arm.estimator.reads_rows for m in methods.values())
         capacity = int((self._grid.sizes if streams else sizes).max())
         jobs = [(m.solver, m.job(capacity, lams)) for m in methods.values()]
         with checks.precision(dtype := jobs[0][1].dtype):
@@ -136,9 +136,9 @@ class Runner:
             rules = jax.device_put(rules_for(problem, solver, dtype))
             self._experiments[known] = Experiment.of(problem, estimator, solver, rules)
             if self._extras.slopes and arm < self._own:
-                require_slope(problem, estimator, lams[-1].astype(dtype))
+                require_slope(problem, estimator, lams[-1].astype(dtype), sizes.max())
         experiment = self._experiments[known]
-        if not estimator.takes_padding:
+        if estimator.reads_rows:
             experiment = replace(experiment, estimator=estimator)
         measures = self._extras.measures if arm < self._own else {}
         ready = {name: m.staged(problem, dtype, lams.shape[1]) for name, m in measures.items()}
@@ -168,10 +168,10 @@ def _group(plans: list[list[Method]], grid: Grid, replicates: int) -> list[tuple
 def _capacities(methods: list[Method], indices: list[int], grid: Grid, replicates: int) -> list:
     """One pass streams all sizes. Whole samples are padded to a few capacities, chosen to minimize
     the time spent on compiling and on padding together."""
+    if any(method.arm.estimator.reads_rows for method in methods):
+        return [[index] for index in indices]
     if all(method.solver.streams for method in methods):
         return [indices]
-    if not all(method.arm.estimator.takes_padding for method in methods):
-        return [[index] for index in indices]
     # The cheapest grouping of each prefix, and its seconds.
     best: list[tuple[float, list[list[int]]]] = [(0.0, [])]
     for stop, last in enumerate(indices, 1):

@@ -16,7 +16,7 @@ import numpy as np
 from .._core import checks, hardware
 from .._core.placement import without_mesh
 from .._core.status import Status
-from .._fitting.estimators import Tikhonov, as_estimator
+from .._fitting.users_function import as_estimator
 from .._sampling.problem import Problem, require_problem, staged
 from .._sampling.tails import has_finite_variance
 from .._solvers.base import Job, Solver
@@ -199,13 +199,13 @@ def _staged(arm: Arm, grid: Grid, extras: Extras, solver: Any, dtype: np.dtype) 
     """All that decides an arm's results, apart from the key and the grid."""
     problem, estimator = staged(arm.problem, dtype), arm.estimator
     job = Job.of(grid.sizes[0], problem.dim, dtype, grid.lams[0])
-    sizes = grid.sizes[:1] if estimator.takes_padding else grid.sizes
+    sizes = grid.sizes if estimator.reads_rows else grid.sizes[:1]
     versions = [estimator.staged(job._replace(size=int(size))) for size in sizes]
     return {
         "dtype": dtype,
         "solver": solver,
         "problem": problem,
-        "estimator": None if type(estimator) is Tikhonov else versions,
+        "estimator": None if estimator.is_default else versions,
         "extras": extras.staged(problem, job),
         "slopes": extras.slopes,
     }
@@ -267,10 +267,8 @@ def _report_failures(records: Records) -> None:
             )
         for extra, values in record.extras.items():
             if (lost := (np.isnan(values) > np.isnan(record.errors)).any((0, 2))).any():
-                reports.append(
-                    f"{place}extras[{extra!r}] failed at sizes {record.sizes[lost].tolist()}. If "
-                    "it predicts outside the sample's box, pass solver=LowRank(box=...) or Krylov()"
-                )
+                sizes = record.sizes[lost].tolist()
+                reports.append(f"{place}extras[{extra!r}] failed at sizes {sizes}")
     if all(np.isnan(errors).all() for record in records.values() for errors in record.errors):
         raise ValueError("; ".join(reports))
     for report in reports:

@@ -13,8 +13,8 @@ from numpy.polynomial import chebyshev
 
 from .._core import checks, tolerances
 from .._core.placement import without_mesh
-from .._fitting.estimators import as_estimator
 from .._fitting.positive import keep_positive
+from .._fitting.users_function import as_estimator
 from .._montecarlo.expected_error import expected_error
 from .._sampling.problem import Problem, require_problem
 from .._solvers.base import Solver
@@ -102,6 +102,8 @@ def tune(
 
     if isinstance(estimator, Mapping):
         raise TypeError("tune takes one estimator; call it once for each")
+    if parameters and as_estimator(estimator).kernel_for(problem.kernel) is not problem.kernel:
+        raise ValueError("parameters tunes the problem's kernel, which this estimator does not use")
     options = {"solver": solver, "estimator": estimator}
 
     def best_lam(problem: Problem) -> Tuned:

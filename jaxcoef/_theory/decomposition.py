@@ -76,7 +76,7 @@ class Decomposition(Measure):
             *population.spectra(excess),
         )
         shared: Any = (
-            nodes_for(experiment.solver, jnp.asarray(points)),
+            *nodes_for(experiment.solver, jnp.asarray(points)),
             population.features(points),
             [population.features(rule.points) for rule in experiment.rules],
             1e20 * population.operators.singular_values[:1] ** 2 + lams.max(),

@@ -9,7 +9,6 @@ import numpy as np
 
 from .._core import checks
 from .._core.function import Function, Signature, wrap
-from .._fitting.estimators import Tikhonov
 from .._kernels.algebra import Kernel
 from .._kernels.gram import gram_matrix
 from .._montecarlo.experiment import Experiment
@@ -35,7 +34,7 @@ class Constant(float):
 
 
 def require_tikhonov(name: str, experiment: Experiment) -> None:
-    if not isinstance(experiment.estimator, Tikhonov):
+    if not experiment.estimator.is_default:
         raise ValueError(f"among the extras, {name} describes only the default estimator")
     if experiment.dtype != FLOAT:
         raise ValueError(f"among the extras, {name} needs dtype float64, got {experiment.dtype}")

@@ -11,6 +11,7 @@ from .._core.numerics import einsum, safe_sqrt
 from .._montecarlo.experiment import Experiment
 from .._montecarlo.measure import Measure, Replicate
 from .._quadrature.rule import Norms, integrate
+from .._sampling.noise import Noise
 from .._sampling.problem import Problem
 from .._sampling.source import Data
 from .._solvers.dense import Dense
@@ -35,7 +36,9 @@ class NoiseAverage(Measure):
     def prepared(self, experiment: Experiment, sizes: np.ndarray, lams: np.ndarray) -> Measure:
         require_tikhonov("NoiseAverage", experiment)
         noise = experiment.problem.noise
-        if noise and not (noise.tail_index or 0) > 2:
+        if noise and not (
+            (noise.tail_index or 0) > 2 and type(noise).variance is not Noise.variance
+        ):
             raise ValueError("NoiseAverage needs noise of known and finite variance")
         if not experiment.solver.streams and sizes.max() > _LARGEST_DENSE:
             raise ValueError(

@@ -1,0 +1,117 @@
+"""An estimator that its user wrote as `lambda x, y, lams: predict`."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._core import checks, tolerances
+from .._core.function import Function, Signature, staged_call
+from .._core.status import Status, flag
+from .._kernels.algebra import Constant, Kernel
+from .._sampling.source import Sample, Source
+from .._solvers.auto import AutoSolver
+from .._solvers.base import Job, Solver
+from .._solvers.derivative import Lams
+from .._solvers.fits import Fit, FromFunction, Nodes
+from .estimators import Estimator, Tikhonov, Training
+
+
+class UsersFunction(Estimator):
+    """Staged, it is two programs: one trains, and one predicts at a point from what that gives."""
+
+    power: ClassVar[int] = 0
+    reads_rows: ClassVar[bool] = True
+    train: Any
+    predict: Any = None
+
+    @property
+    def name(self) -> str:
+        return getattr(self.train, "__name__", type(self.train).__name__)
+
+    def kernel_for(self, kernel: Kernel) -> Kernel:
+        return _NO_KERNEL
+
+    def auto_solver(self, asked: Any, kernel: Kernel, source: Source, job: Job) -> AutoSolver:
+        return AutoSolver(_NoSolver(), _NO_KERNEL, source, job)
+
+    def staged(self, job: Job) -> "UsersFunction":
+        predictors = []
+
+        def train(x: Array, y: Array, lams: Array) -> Any:
+            if not callable(predict := self.train(x, y, lams)):
+                raise TypeError(f"an estimator must return a function of points, got {predict!r}")
+            fit = FromFunction(jnp.zeros(job.lams, jnp.int8), predict, 1)
+            predictors.append(at_one_point(fit, job.dim, job.dtype))
+            # A bare literal would be part of the program, and a new value would compile again.
+            constants, literals = predictors[0].numbers
+            return constants, [jnp.multiply(value, 1) for value in literals]
+
+        y = (job.size, job.outputs) if job.outputs > 1 else (job.size,)
+        examples = (
+            jax.ShapeDtypeStruct(s, job.dtype) for s in ((job.size, job.dim), y, (job.lams,))
+        )
+        trained = staged_call(train, _SIGNATURE, *examples)
+        return UsersFunction(trained, Function((), predictors[0].body, _SIGNATURE))
+
+    def fit(self, sample: Training, lams: Lams) -> Fit:
+        x, y = sample.rows()
+        predict = Function(self.train(x, y, lams), self.predict.body, _SIGNATURE)
+        # With no kernel to judge them by, points must at least be fine beside their spread.
+        unit, spread = jnp.finfo(x.dtype).eps * jnp.abs(x).max(0), jnp.ptp(x, axis=0)
+        is_coarse = ((spread > 0) & (unit > tolerances.ACCURACY("float32") * spread)).any()
+        status = jnp.broadcast_to(flag(is_coarse, Status.COARSE_POINTS), lams.shape)
+        return FromFunction(status, at_many_points(predict, len(lams)), len(x))
+
+
+def at_one_point(fit: Fit, dim: int, dtype: Any) -> Function:
+    """The fit's values at a point, as a program that can leave a compiled call."""
+    examples = _SIGNATURE.examples(dim, dtype)
+    return staged_call(lambda point: fit.at(Nodes(point[None]))[0], _SIGNATURE, *examples)
+
+
+def at_many_points(function: Function, lams: int) -> Callable[[Array], Array]:
+    return lambda x: jax.vmap(function)(x).reshape(len(x), lams, -1).swapaxes(0, 1)
+
+
+class _NoSolver(Solver):
+    """What stands in the solver's place, with a guess at the function's cost."""
+
+    def solve(self, sample: Sample, lams: Lams) -> Fit:
+        raise TypeError("a function needs no solver")
+
+    @property
+    def name(self) -> str:
+        return "none"
+
+    def seconds(self, job: Job) -> float:
+        return job.lams * job.seconds_over_centres + 1e-4
+
+    def memory(self, job: Job) -> float:
+        return job.lams * job.bytes_over_centres + super().memory(
+            job._replace(size=min(job.size, 4096))
+        )
+
+
+_SIGNATURE, _TIKHONOV, _NO_KERNEL = (
+    Signature("estimator", ("point",), "vector"),
+    Tikhonov(),
+    Constant(),
+)
+
+
+def as_estimator(estimator: Any, size: Any = None) -> Estimator:
+    if isinstance(estimator, type) or not (
+        callable(estimator) or isinstance(estimator, Estimator | None)
+    ):
+        raise TypeError(
+            "estimator must be an instance of one of jaxcoef.estimators, such as KernelRidge(), or "
+            f"a function (x, y, lams) -> predict, got {estimator!r}"
+        )
+    if not isinstance(estimator, Estimator):
+        estimator = _TIKHONOV if estimator is None else UsersFunction(estimator)
+    if estimator.reads_rows and checks.is_traced(size):
+        raise TypeError("an estimator that reads the rows needs a concrete size, not a traced one")
+    return estimator
