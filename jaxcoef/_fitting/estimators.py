@@ -1,6 +1,7 @@
 """What an estimator is, and those that a solver's own equations give."""
 
 import abc
+import functools
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -8,7 +9,6 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core.function import stage
-from .._core.status import first_failure
 from .._kernels.algebra import Kernel, KernelLike, as_kernel
 from .._sampling.source import Sample, Source
 from .._solvers.auto import AutoSolver
@@ -22,8 +22,8 @@ class Training:
 
     def __init__(self, estimator: "Estimator", sample: Sample, solver: Solver) -> None:
         self._estimator, self._sample, self._solver = estimator, sample, solver
-        # Of every solve, so that an estimator cannot hide one that failed.
-        self.statuses: list[Array] = []
+        # Every solve, so that an estimator cannot hide one that failed.
+        self.fits: list[Fit] = []
 
     def tikhonov(self, lams: Lams) -> Fit:
         return self._checked(2, self._solver.solve, lams)
@@ -43,9 +43,8 @@ class Training:
     def _checked(self, power: int, solve: Any, lams: Lams) -> Fit:
         if power != self._estimator.power:
             raise TypeError(f"an estimator that builds on this fit must declare power = {power}")
-        fit = solve(self._sample, jnp.ravel(lams))
-        self.statuses.append(fit.status)
-        return fit
+        self.fits.append(solve(self._sample, jnp.ravel(lams)))
+        return self.fits[-1]
 
 
 class Estimator(eqx.Module):
@@ -80,20 +79,38 @@ class Estimator(eqx.Module):
     def staged(self, job: Job) -> "Estimator":
         return stage(self, job.dim, job.dtype)
 
-    def auto_solver(self, asked: Any, kernel: Kernel, source: Source, job: Job) -> AutoSolver:
-        """For a staged estimator and kernel."""
-        return AutoSolver(asked, self.kernel_for(kernel), source, job._replace(power=self.power))
+    def solver_for(self, asked: Any) -> Any:
+        return asked
 
     def fitted(self, sample: Sample, lams: Lams, solver: Solver) -> Fit:
         training = Training(self, sample, solver)
         predict = self.fit(training, lams)
-        if isinstance(predict, Fit) and len(training.statuses) <= 1:
+        if isinstance(predict, Fit) and len(training.fits) <= 1:
             return predict
         if not callable(predict):
             raise TypeError(f"an estimator must return a function of points, got {predict!r}")
-        statuses = (s if s.shape == lams.shape else s.max() for s in training.statuses)
-        status = first_failure(*statuses, jnp.zeros(lams.shape, jnp.int8))
-        return FromFunction(status, predict, sample.source.capacity if self.reads_rows else 64)
+
+        def worst(arrays: list, zero: Array) -> Array:
+            alike = (a if a.shape == lams.shape else a.max() for a in arrays if a is not None)
+            return functools.reduce(jnp.maximum, alike, zero)
+
+        return FromFunction(
+            worst([fit.status for fit in training.fits], jnp.zeros(lams.shape, jnp.int8)),
+            predict,
+            sample.source.capacity if self.reads_rows else 64,
+            coef_size=worst([fit.coef_size for fit in training.fits], jnp.zeros_like(lams)),
+        )
+
+
+def with_solver(
+    estimator: Estimator, asked: Any, kernel: Kernel, source: Source, job: Job
+) -> tuple[Estimator, AutoSolver]:
+    """The estimator staged for this job, and its automatic solver. The kernel is staged already."""
+    # Each call of a module's method would add a tenth to the time of a small fit.
+    if not estimator.is_default:
+        estimator, job = estimator.staged(job), job._replace(power=estimator.power)
+        asked, kernel = estimator.solver_for(asked), estimator.kernel_for(kernel)
+    return estimator, AutoSolver(asked, kernel, source, job)
 
 
 class Tikhonov(Estimator):

@@ -19,7 +19,7 @@ from .._solvers.derivative import Lams
 from .._solvers.fits import Fit, OverCentres
 from .._solvers.series import Series
 from .arguments import Arguments, checked_lam
-from .estimators import Estimator
+from .estimators import Estimator, with_solver
 from .model import Model, with_series
 from .predictor import Fitted, Predictor
 from .users_function import as_estimator, at_one_point
@@ -65,8 +65,7 @@ def fit(
     """
     estimator = as_estimator(estimator, size)
     given = Arguments.checked(kernel, x, y, lam, weights, size).cut_for(estimator)
-    estimator = estimator.staged(given.job)
-    auto = estimator.auto_solver(solver, given.kernel, given.source, given.job)
+    estimator, auto = with_solver(estimator, solver, given.kernel, given.source, given.job)
     model = fit_with(auto, estimator, given)
     raise_if_failed(model.status, given.lam)
     return model
@@ -101,22 +100,22 @@ def _fit(
     status, lams = checked_lam(lam.ravel(), size, len(x))
     solver = solver.set_up(kernel, source)
 
-    def fit_by(solver: Solver) -> tuple[Sample, Fit]:
+    def fit_by(solver: Solver) -> Fit:
         sums = source.total(
             lambda block: solver.sums(block, estimator.power), solver.block_rows(1), 0, size, True
         )
         sample = Sample(kernel, source, size, sums, wants_coef=True)
-        return sample, estimator.fitted(sample, lams, solver)
+        return estimator.fitted(sample, lams, solver)
 
-    sample, fit = fit_by(solver)
-    data, approximation = sample.whole(), jnp.zeros_like(lams)
+    fit = fit_by(solver)
+    data, approximation = source.rows(None, size), jnp.zeros_like(lams)
     status = first_failure(status, data.status(kernel), fit.status)
     if estimate := solver.approximation:
-        fitted, rival = (f(data.x) for f in (fit, fit_by(estimate.rival)[1]))
+        fitted, rival = (f(data.x) for f in (fit, fit_by(estimate.rival)))
         residual = _mean_size(
             fitted.reshape(-1, *data.y.shape) - data.y[None], data.row_weights, size
         )
-        missed = estimate.missed_in_fitted(sample, lams, estimator.power, residual)
+        missed = estimate.missed_in_fitted(fit, size, lams, estimator.power, residual)
         change, whole = (_mean_size(v, data.counted, size) for v in (fitted - rival, fitted))
         approximation = lax.stop_gradient((change + missed) / nonzero(whole))
         status = first_failure(status, flag(approximation > estimate.tol, Status.ABOVE_TOLERANCE))

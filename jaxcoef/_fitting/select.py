@@ -14,7 +14,7 @@ from .._kernels.algebra import KernelLike
 from .._solvers.auto import AutoSolver
 from .._solvers.base import Solver
 from .arguments import Arguments
-from .estimators import Estimator
+from .estimators import Estimator, with_solver
 from .fit import fit_with
 from .scale import lam_scale
 from .scores import gcv_error, loo_error
@@ -93,7 +93,7 @@ def select(
 
         def solver_for(grid: np.ndarray) -> AutoSolver:
             job = given.job._replace(smallest_lam=grid.min(), lams=len(grid), replicates=fits)
-            return estimator.staged(job).auto_solver(solver, given.kernel, given.source, job)
+            return with_solver(estimator, solver, given.kernel, given.source, job)[1]
 
         if lams is None:
             grid, auto, *deeper = _default_grids(scale, estimator, dtype, solver_for)

@@ -11,8 +11,7 @@ from .._core import checks, tolerances
 from .._core.function import Function, Signature, staged_call
 from .._core.status import Status, flag
 from .._kernels.algebra import Constant, Kernel
-from .._sampling.source import Sample, Source
-from .._solvers.auto import AutoSolver
+from .._sampling.source import Sample
 from .._solvers.base import Job, Solver
 from .._solvers.derivative import Lams
 from .._solvers.fits import Fit, FromFunction, Nodes
@@ -34,8 +33,8 @@ class UsersFunction(Estimator):
     def kernel_for(self, kernel: Kernel) -> Kernel:
         return _NO_KERNEL
 
-    def auto_solver(self, asked: Any, kernel: Kernel, source: Source, job: Job) -> AutoSolver:
-        return AutoSolver(_NoSolver(), _NO_KERNEL, source, job)
+    def solver_for(self, asked: Any) -> Solver:
+        return _NoSolver()
 
     def staged(self, job: Job) -> "UsersFunction":
         predictors = []

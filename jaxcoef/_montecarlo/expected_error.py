@@ -17,7 +17,7 @@ from .._core.placement import on_any_mesh, on_device_of_data
 from .._core.status import Status, first_failure, flag, raise_if_failed
 from .._core.tangents import is_perturbed, perturbed_leaves, sparse_jvp
 from .._core.workarounds import keeping_custom_rules
-from .._fitting.estimators import Estimator
+from .._fitting.estimators import Estimator, with_solver
 from .._fitting.users_function import as_estimator
 from .._quadrature.choice import Rules
 from .._quadrature.rule import DOUBTFUL
@@ -66,8 +66,8 @@ def expected_error(
     estimator = as_estimator(estimator, size)
     capacity = size if estimator.reads_rows else capacity
     job = Job.of(capacity, problem.dim, dtype, lam, replicates=replicates, nodes=problem.nodes)
-    estimator = estimator.staged(job)
-    auto = estimator.auto_solver(solver, problem.kernel, Drawn(key, problem, capacity, dtype), job)
+    source = Drawn(key, problem, capacity, dtype)
+    estimator, auto = with_solver(estimator, solver, problem.kernel, source, job)
     lams = checks.cast(lam, dtype)
 
     def call(solver: Solver) -> _Mean:

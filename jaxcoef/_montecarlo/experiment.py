@@ -162,7 +162,9 @@ class Experiment(eqx.Module):
         estimate, error = self.solver.approximation, seen.error
         assert estimate
         power, noise = self.estimator.power, self.pilot[1]
-        missed = estimate.missed_in_error(seen.sample, seen.lams, power, noise, error)
+        missed = estimate.missed_in_error(
+            seen.fit, seen.sample.size, seen.lams, power, noise, error
+        )
         approximation = lax.stop_gradient(jnp.abs(error - rival.norms.value) + missed)
         misses_tol = approximation > estimate.tol * nonzero(error)
         for name, values in outcome.extras.items():

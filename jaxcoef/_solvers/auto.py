@@ -34,7 +34,7 @@ WORTH_RETRYING = [
     Status.ABOVE_TOLERANCE,
 ]
 # Up to these sizes moments do not repay their set-up: in one call, and in a study on a line or not.
-_SMALL_CALL, SMALL_STUDY_ON_A_LINE, _SMALL_STUDY = 8192, 256, 2048
+_SMALL_CALL, _SMALL_STUDY_ON_A_LINE, _SMALL_STUDY = 8192, 256, 2048
 # By dimension, the seconds that building and compiling an expansion may take.
 _SET_UP_SECONDS = {1: 2.0, 2: 10.0, 3: 60.0}
 # An exact replicate this quick is better than building and compiling a finer expansion.
@@ -124,7 +124,7 @@ class AutoSolver:
         job = self.job
         if job.is_study:
             # Not by the replicates, so that extending a study does not change its solvers.
-            return job.size > (SMALL_STUDY_ON_A_LINE if job.dim == 1 else _SMALL_STUDY)
+            return job.size > (_SMALL_STUDY_ON_A_LINE if job.dim == 1 else _SMALL_STUDY)
         if job.size <= _SMALL_CALL or np.isnan(job.smallest_lam) or checks.is_traced(self.kernel):
             return False
         seconds = job.replicates * _KRYLOV.seconds(job)

@@ -135,11 +135,11 @@ class Approximation(eqx.Module):
     rival: Solver
 
     @abc.abstractmethod
-    def missed_in_fitted(self, sample: Sample, lams: Lams, power: int, residual: Lams) -> Lams:
+    def missed_in_fitted(self, fit: Fit, size: Any, lams: Lams, power: int, residual: Lams) -> Lams:
         """The other part, which both miss alike, in the root mean square of the fitted values."""
 
     @abc.abstractmethod
     def missed_in_error(
-        self, sample: Sample, lams: Lams, power: int, noise: Any, error: Lams
+        self, fit: Fit, size: Any, lams: Lams, power: int, noise: Any, error: Lams
     ) -> Lams:
         """The same in the L2 error, given the root mean square of the noise."""

@@ -31,6 +31,8 @@ class Fit(eqx.Module):
     """Fitted functions, one for each `lam`. Call it on points of shape `(n, d)`."""
 
     status: Int[Array, " lams"]
+    # The root mean square of the coefficients, from a solver that approximates.
+    coef_size: Any = eqx.field(default=None, kw_only=True)
 
     @abc.abstractmethod
     def at(self, nodes: Nodes) -> Values: ...
@@ -58,9 +60,10 @@ class OverCentres(Fit):
         status: Array | None = None,
         series: Series | None = None,
         shortcut: Shortcut | None = None,
+        coef_size: Array | None = None,
     ) -> None:
         self.kernel, self.centres, self.series, self.shortcut = kernel, centres, series, shortcut
-        self.coef = coef.reshape(len(coef), -1, len(centres))
+        self.coef, self.coef_size = coef.reshape(len(coef), -1, len(centres)), coef_size
         self.status = jnp.zeros(len(coef), jnp.int8) if status is None else status
 
     def at(self, nodes: Nodes) -> Values:

@@ -78,7 +78,7 @@ class KrylovRidge(Ridge):
         return self.forms.fastest(self, lam, 2, lambda system: system._inverse(values, lam))
 
     def _powers(self, lam: Lams, count: int) -> Powers:
-        status, norm = self.status(self.norm(), lam), nonzero(self.norm())
+        norm, status = self.divisor(lam)
         rule, runs = _stopping_rule(lam / norm**2, status), len(self.y)
 
         def general(u: Vector) -> tuple[Array, Array]:
@@ -102,7 +102,7 @@ class KrylovRidge(Ridge):
         return _by_output(column, self.weighted_y(), status, norm, norm**2)
 
     def _inverse(self, values: Path, lam: Lams) -> Path:
-        status, norm = self.status(self.norm(), lam), nonzero(self.norm())
+        norm, status = self.divisor(lam)
 
         def run(g: Vector, *rule: Lams) -> tuple[Array, Array]:
             return self._golub_kahan(norm, g, None, rule, 1, values[..., 0].size)
@@ -141,7 +141,7 @@ class KrylovKernelRidge(KernelRidgeSystem):
         )
 
     def _powers(self, lam: Lams, count: int) -> Powers:
-        status, norm = self.status(self.norm(), lam), nonzero(self.norm())
+        norm, status = self.divisor(lam)
         rule, b = _stopping_rule(lam / norm, status), self.weighted_y()
         limits = self.forms.limits(self.gram, b[0], len(b))
 
@@ -149,11 +149,11 @@ class KrylovKernelRidge(KernelRidgeSystem):
             return arnoldi(lambda v: self.times(v) / norm, u, *rule, count, *limits)
 
         powers, status = _by_output(column, b, status, norm, norm)
-        near_pole = self.status(self.norm(), effective_lam(lam, b, powers[0]))
+        near_pole = self.status(norm, effective_lam(lam, b, powers[0]))
         return powers, first_failure(status, near_pole)
 
     def _inverse(self, times: Callable[[Vector], Vector], values: Path, lam: Lams) -> Path:
-        status, norm = self.status(self.norm(), lam), nonzero(self.norm())
+        norm, status = self.divisor(lam)
         limits = self.forms.limits(self.gram, values[0, 0], values[..., 0].size)
 
         def run(g: Vector, mu: Lams, threshold: Lams) -> tuple[Array, Array]:

@@ -16,14 +16,15 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._core.checks import Box
-from .._core.numerics import einsum, matmul, nonzero
+from .._core.numerics import einsum, nonzero
 from .._kernels.algebra import Kernel
 from .._kernels.gram import gram_matrix
-from .._sampling.source import Sample, Source
+from .._sampling.source import Source
 from .base import Approximation
-from .derivative import Lams, solve
+from .derivative import Lams
 from .expansion import expand_rough
 from .factors import ChebyshevFactors
+from .fits import Fit
 from .streamed import Expanding, OnExpansion
 
 MAX_TERMS = 1024
@@ -31,37 +32,29 @@ _ROWS, _COLUMNS = 256, 4096
 
 
 class Misfit(Approximation):
-    factors: ChebyshevFactors
     # The mean squares of `E`, on its diagonal and off it.
     diagonal: Float[Array, ""]
     others: Float[Array, ""]
 
-    def missed_in_fitted(self, sample: Sample, lams: Lams, power: int, residual: Lams) -> Lams:
-        size = sample.size.astype(lams.dtype)
-        by_row, coef = self.diagonal + size * self.others, self._coef(sample, lams, power, residual)
+    def missed_in_fitted(self, fit: Fit, size: Any, lams: Lams, power: int, residual: Lams) -> Lams:
+        size = size.astype(lams.dtype)
+        by_row = self.diagonal + size * self.others
+        coef = fit.coef_size if power == 2 else residual / (lams * size)
         return jnp.sqrt(by_row) * coef + (power == 2) * by_row / (lams * size**2) * residual
 
     def missed_in_error(
-        self, sample: Sample, lams: Lams, power: int, noise: Any, error: Lams
+        self, fit: Fit, size: Any, lams: Lams, power: int, noise: Any, error: Lams
     ) -> Lams:
         """New points meet no diagonal, so most of it is of second order."""
-        size, residual = sample.size.astype(lams.dtype), jnp.hypot(noise, error)
-        by_row, coef = self.diagonal + size * self.others, self._coef(sample, lams, power, residual)
+        size, residual = size.astype(lams.dtype), jnp.hypot(noise, error)
+        by_row = self.diagonal + size * self.others
+        coef = fit.coef_size if power == 2 else residual / (lams * size)
         if power == 1:
             spikes = size * self.others * coef**2 / nonzero(2 * error)
             return jnp.sqrt(self.diagonal) / (lams * size) * error + spikes
         lacking = jnp.sqrt(by_row) * residual / (lams * size**2)
         spikes = size * self.others * (coef**2 + lacking**2) / nonzero(2 * error)
         return jnp.sqrt(self.diagonal) * coef + by_row / (lams * size**2) * error + spikes
-
-    def _coef(self, sample: Sample, lams: Lams, power: int, residual: Lams) -> Lams:
-        """The root mean square of the coefficients."""
-        size = sample.size.astype(lams.dtype)
-        if power == 1:
-            return residual / (lams * size)
-        moments = self.factors.moments(sample.sums.over(sample.size))
-        t = solve(moments, lams)[0]
-        return jnp.sqrt(jnp.abs((t * matmul(t, moments.right)).sum((1, 2)))) / size
 
 
 class OnProjection(Expanding):
@@ -90,7 +83,7 @@ class OnProjection(Expanding):
     def set_up(self, kernel: Kernel, source: Source) -> "OnProjection":
         factors, pilot = self.factorized(kernel, source), source.pilot()
         squares = _mean_squares(*lax.stop_gradient((kernel, factors, pilot.x)), pilot.size)
-        misfit = Misfit(self.tol, self.coarser.set_up(kernel, source), factors, *squares)
+        misfit = Misfit(self.tol, self.coarser.set_up(kernel, source), *squares)
         return dataclasses.replace(self, factors=factors, misfit=misfit)
 
     @property

@@ -3,6 +3,7 @@
 Their solution `t` is `T` times the coefficients.
 """
 
+import abc
 from typing import Any
 
 import jax
@@ -43,6 +44,14 @@ class OnMatrix(System):
     def norm(self) -> Float[Array, ""]:
         """For unit weights, the root mean square of `K`."""
         return jnp.sqrt(self.gram.squares(self.weights, self.columns**2))
+
+    @abc.abstractmethod
+    def status(self, norm: Array, lam: Lams) -> Int[Array, " lams"]: ...
+
+    def divisor(self, lam: Lams) -> tuple[Array, Array]:
+        """What gives the matrix the norm 1, and the status of each `lam`."""
+        norm = self.norm()
+        return nonzero(norm), self.status(norm, lam)
 
     def fit(self, sample: Sample, data: Data, lam: Lams) -> OverCentres:
         t, status = solve(self, lam)

@@ -69,7 +69,10 @@ class Streamed(Solver):
             series = self.factors.psi.combine(t / sample.size.astype(t.dtype))
             return series(data.x) * data.centre_weights[:, None]
 
-        fit = self._fit(sample, lams, 2, status, matmul(t, moments.right), coef)
+        weights, size = matmul(t, moments.right), None
+        if self.approximation:
+            size = jnp.sqrt(jnp.abs((t * weights).sum((1, 2)))) / sample.size.astype(t.dtype)
+        fit = self._fit(sample, lams, 2, status, weights, coef, size)
         if fallback := self.fallback:
             return rerun_if(
                 fit.status == Status.BELOW_EXPANSION, lambda: fallback.solve(sample, lams), fit
@@ -87,7 +90,14 @@ class Streamed(Solver):
         return self._fit(sample, lams, 1, status, weights, coef)
 
     def _fit(
-        self, sample: Sample, lams: Lams, power: int, status: Array, weights: Path, coef: Callable
+        self,
+        sample: Sample,
+        lams: Lams,
+        power: int,
+        status: Array,
+        weights: Path,
+        coef: Callable,
+        size: Any = None,
     ) -> Fit:
         """`coef(data)` gives the coefficients of any rows of the sample."""
         phi, smallest = self.factors.phi, self.factors.smallest_lam(power)
@@ -100,7 +110,9 @@ class Streamed(Solver):
         if sample.wants_coef:
             data, series = sample.whole(), phi.combine(weights)
             columns = coef(data).T.reshape(*weights.shape[:2], -1)
-            return OverCentres(sample.kernel, data.x, columns, status, series, self.shortcut())
+            return OverCentres(
+                sample.kernel, data.x, columns, status, series, self.shortcut(), size
+            )
 
         def summed(x: Points) -> Values:
             def term(block: Data) -> Values:
@@ -108,7 +120,9 @@ class Streamed(Solver):
 
             return sample.source.total(term, self.block_rows(1), 0, sample.size, True)
 
-        return InSeries(status, phi, weights, summed if self.has_smooth_fits else None)
+        return InSeries(
+            status, phi, weights, summed if self.has_smooth_fits else None, coef_size=size
+        )
 
 
 class OnOwnFeatures(Streamed):

@@ -1,8 +1,6 @@
 """The solver and the dtype for each arm of a study, at each size."""
 
 import dataclasses
-import operator
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +8,11 @@ import numpy as np
 
 from .._core import checks
 from .._core.function import Function, is_opaque
-from .._core.placement import in_threads
-from .._fitting.estimators import Estimator
+from .._fitting.estimators import Estimator, with_solver
 from .._fitting.users_function import as_estimator
-from .._quadrature.choice import limit_rules
 from .._sampling.problem import Problem, require_problem, sample_size, staged
 from .._sampling.source import Drawn
-from .._solvers.auto import SMALL_STUDY_ON_A_LINE, AutoSolver, share_one_shape
+from .._solvers.auto import AutoSolver, share_one_shape
 from .._solvers.base import Job, Solver
 from .._solvers.low_rank import LowRank
 
@@ -87,16 +83,8 @@ def plan(
             problem = jax.device_get(staged(jax.device_get(arm.problem), dtype))
             job = Job.of(sizes.max(), problem.dim, dtype, lams, nodes=problem.nodes, is_study=True)
             job = job._replace(lams=lams.shape[1], replicates=replicates)
-            estimator, source = (
-                jax.device_get(arm.estimator.staged(job)),
-                Drawn(None, problem, 0, dtype),
-            )
-            # Both take long to compile, and the rules are remembered for the stages.
-            tasks = (
-                partial(estimator.auto_solver, solver, problem.kernel, source, job),
-                partial(limit_rules, problem, dtype, job.size > SMALL_STUDY_ON_A_LINE),
-            )
-            auto, _ = in_threads(operator.call, tasks, 2)
+            estimator, source = jax.device_get(arm.estimator), Drawn(None, problem, 0, dtype)
+            auto = with_solver(estimator, solver, problem.kernel, source, job)[1]
         return Arm(problem, arm.estimator), auto
 
     options = [[in_dtype(arm, dtype)] for arm in arms]
