@@ -13,8 +13,9 @@ from ._kernels.gram import gram
 from ._montecarlo.expected_error import expected_error
 from ._montecarlo.l2_error import l2_error
 from ._sampling.problem import Problem, sample
+from ._studies.comparison import Comparison
 from ._studies.load import load
-from ._studies.result import Comparison, Sweep
+from ._studies.result import Sweep
 from ._studies.sweep import sweep
 from ._studies.tune import tune
 

@@ -41,7 +41,12 @@ PYTREE_METHODS = {
     "LowRank.prepare",
     "Spectral.target",
 }
-INTERNAL = {"Constants.second_moments", "Constants.spectral_target", "Operators.integral"}
+INTERNAL = {
+    "Sweep.about",
+    "Constants.second_moments",
+    "Constants.spectral_target",
+    "Operators.integral",
+}
 NOT_CONSTRUCTED = (
     jc.Comparison,
     jc.Model,

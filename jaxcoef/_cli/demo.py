@@ -10,8 +10,9 @@ from .._sampling.drift import Mixture
 from .._sampling.laws import Uniform
 from .._sampling.noise import StudentT
 from .._sampling.problem import Problem, staged
+from .._studies.comparison import Comparison
 from .._studies.identity import identity
-from .._studies.result import Comparison, Sweep
+from .._studies.result import Sweep
 from .report import Prediction, Predictions, arms_of
 
 NAMES = "demo", "iid", "drift"

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._core.files import atomically
+from .._studies.comparison import Comparison
 from .._studies.export import aligned
 from .._studies.plots import legend
-from .._studies.result import Comparison, Sweep
+from .._studies.result import Sweep
 
 
 class Prediction(NamedTuple):

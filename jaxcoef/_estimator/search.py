@@ -151,6 +151,8 @@ def large_fit(kernel: Kernel, table: Table, lam: float) -> np.ndarray:
     here = hardware.current()
     with hardware.planned_for(here._replace(memory=min(here.memory, 2**34))):
         auto = AutoSolver(None, kernel, given.source, job)
+        # Below this lam, a Gaussian's steps grow far more slowly than the estimate of time assumes.
+        auto.job = job._replace(smallest_lam=max(lam, 1e-8))
         model = fit_with(auto, Tikhonov(), given, repeats=True)
     raise_if_failed(model.status, lam)
     return np.asarray(model.coef)

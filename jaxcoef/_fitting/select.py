@@ -96,30 +96,28 @@ def select(
             return with_solver(estimator, solver, given.kernel, given.source, job)[1]
 
         if lams is None:
-            grid, auto, *deeper = _default_grids(scale, estimator, dtype, solver_for)
+            grid, auto, deeper = _default_grids(scale, estimator, dtype, solver_for)
         else:
             grid = np.ravel(np.asarray(checks.regularization("lams", lams)))
-            auto, deeper = solver_for(grid), []
+            auto, deeper = solver_for(grid), None
         if criterion in _SCORES and not (auto.factorizes and estimator.is_default):
             criterion = "kfold"
 
         def score(grid: np.ndarray, auto: AutoSolver) -> Any:
-            if criterion in _SCORES:
-                return _SCORES[criterion](
-                    given.kernel, given.x, given.y, grid, weights=given.weights
-                )
+            if closed_form := _SCORES.get(criterion):
+                return closed_form(given.kernel, given.x, given.y, grid, weights=given.weights)
             splits = _folds(len(x), folds) if criterion == "kfold" else _latest(len(x), holdout)
             return _cross_validate(
                 given, grid, splits, estimator, auto, skips_failures=lams is None
             )
 
         scores = np.asarray(score(grid, auto))
-        if deeper and np.nanargmin(scores) == 0:
+        if deeper is not None and np.nanargmin(scores) == 0:
             # The quick grid was too short. A kernel that expands takes few steps at any lam.
-            patient = solver_for(deeper[0])
+            patient = solver_for(deeper)
             job = patient.job._replace(smallest_lam=1e-6 * scale) if auto.linear else patient.job
             if patient.choose(job).seconds(job) <= _PATIENCE_SECONDS:
-                grid, auto = deeper[0], patient
+                grid, auto = deeper, patient
                 scores = np.asarray(score(grid, auto))
         lam = float(grid[np.nanargmin(scores)])
         model = _fit(given, lam, estimator, auto)
@@ -129,7 +127,7 @@ def select(
 
 def _default_grids(
     scale: float, estimator: Estimator, dtype: np.dtype, solver_for: Callable[..., AutoSolver]
-) -> tuple:
+) -> tuple[np.ndarray, AutoSolver, np.ndarray | None]:
     """A grid and its solver; and if that grid was cut short to save time, the whole one."""
 
     def down_to(floor: float) -> np.ndarray:
@@ -143,11 +141,8 @@ def _default_grids(
     if not auto.choose(auto.job).streams:
         grid = down_to(least if auto.factorizes else max(least, quick))
         auto = solver_for(grid)
-    return (
-        (grid, auto)
-        if auto.asked or len(grid) == len(down_to(least))
-        else (grid, auto, down_to(least))
-    )
+    whole = down_to(least)
+    return grid, auto, whole if len(whole) > len(grid) and not auto.asked else None
 
 
 def _fit(given: Arguments, lam: Any, estimator: Estimator, auto: AutoSolver) -> Any:

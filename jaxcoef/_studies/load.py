@@ -11,7 +11,7 @@ from .._fitting import model_file
 from .._fitting.model import Model
 from .._kernels.algebra import KernelLike
 from . import storage
-from .result import from_records
+from .comparison import from_records
 
 
 def load(path: str | os.PathLike, kernel: KernelLike | None = None) -> Any:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -101,7 +101,7 @@ class Sweep(Estimate):
             },
         )
 
-    def _about(self, of: str | None, quantile: float | None) -> "Sweep":
+    def about(self, of: str | None, quantile: float | None) -> "Sweep":
         """The same, with an extra in place of the error or a quantile in place of the mean."""
         if of is not None:
             if of not in self.extras:
@@ -141,7 +141,7 @@ class Sweep(Estimate):
             window: the smallest and largest size to use, inclusive; None leaves that end open.
             level: the confidence level.
         """
-        self = self._about(of, quantile)
+        self = self.about(of, quantile)
         if isinstance(schedule, str):
             self, schedule = self.schedule(schedule), None
         low, high = window
@@ -201,11 +201,11 @@ class Sweep(Estimate):
             **options: for the lines, as in Matplotlib: `label`, `color`, `linestyle` and so on. To
                 "sizes", `slopes={label: exponent}` adds reference slopes.
         """
-        return plots.plot(self._about(of, quantile), ax, kind, **options)
+        return plots.plot(self.about(of, quantile), ax, kind, **options)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write one `.npz` file, atomically. `jaxcoef.load` reads it."""
-        storage.write(path, {None: _record(self)})
+        storage.write(path, {None: as_record(self)})
 
     def to_xarray(self) -> Any:
         """An `xarray.Dataset` over `replicate`, `size`, and `lam` or, for schedules, `column`."""
@@ -219,91 +219,7 @@ class Sweep(Estimate):
         return export.table(self)
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Comparison(Mapping[str, Sweep]):
-    """A `Sweep` by name for each of several problems or estimators, on common random numbers."""
-
-    arms: dict[str, Sweep]
-
-    def __getitem__(self, name: Any) -> Sweep:
-        return self.arms[str(name)]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.arms)
-
-    def __len__(self) -> int:
-        return len(self.arms)
-
-    @property
-    def sizes(self) -> np.ndarray:
-        """Of shape `(sizes,)`."""
-        return next(iter(self.values())).sizes
-
-    @property
-    def lams(self) -> np.ndarray:
-        """Of shape `(sizes, lams)`."""
-        return next(iter(self.values())).lams
-
-    @property
-    def errors(self) -> np.ndarray:
-        """Of shape `(arms, replicates, sizes, lams)`."""
-        return np.stack([arm.errors for arm in self.values()])
-
-    @property
-    def mean(self) -> np.ndarray:
-        """Of shape `(arms, sizes, lams)`."""
-        return np.stack([arm.mean for arm in self.values()])
-
-    @property
-    def stderr(self) -> np.ndarray:
-        """The standard error of `mean`."""
-        return np.stack([arm.stderr for arm in self.values()])
-
-    def difference(self, first: Any, second: Any, *, of: str | None = None) -> Estimate:
-        """The first one's errors less the second's, paired by replicate; or those of an extra."""
-        a, b = (self[name]._about(of, None) for name in (first, second))
-        return Estimate(a.errors - b.errors, a.finite_variance and b.finite_variance)
-
-    def plot(
-        self,
-        ax: Any = None,
-        *,
-        of: str | None = None,
-        quantile: float | None = None,
-        **options: Any,
-    ) -> Any:
-        """Each one's best error against `T`, on one pair of axes. Returns the figure.
-
-        The arguments are those of `Sweep.plot`. An option may be a dict by name, such as
-        `color={"a": "red"}`.
-        """
-        arms = {name: arm._about(of, quantile) for name, arm in self.items()}
-        return plots.plot_arms(arms, ax, **options)
-
-    def save(self, path: str | os.PathLike) -> None:
-        """Write one `.npz` file, atomically. `jaxcoef.load` reads it."""
-        storage.write(path, {name: _record(arm) for name, arm in self.items()})
-
-    def to_xarray(self) -> Any:
-        """`Sweep.to_xarray`, with a further axis `problem`, or `estimator` if only those differ."""
-        return export.stack_xarrays(self.arms)
-
-    def to_csv(self, path: str | os.PathLike) -> None:
-        """Write one row for each arm, replicate, size and `lam`."""
-        export.to_csv(self.arms, path)
-
-    def __repr__(self) -> str:
-        return "\n\n".join(f"{name}\n{arm!r}" for name, arm in self.items())
-
-
-def from_records(records: dict[str | None, storage.Record]) -> Sweep | Comparison:
-    arms = {name: sweep_of(record) for name, record in records.items()}
-    return (
-        arms[None] if None in arms else Comparison({str(name): arm for name, arm in arms.items()})
-    )
-
-
-def _record(study: Sweep) -> storage.Record:
+def as_record(study: Sweep) -> storage.Record:
     extras = {name: extra.values for name, extra in study.extras.items()}
     shared = {field: getattr(study, field) for field in storage.Record._fields if field != "extras"}
     return storage.Record(**shared, extras=extras)

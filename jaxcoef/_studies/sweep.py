@@ -1,10 +1,8 @@
 """The sweep driver."""
 
-import importlib
 import json
 import os
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,23 +13,23 @@ import numpy as np
 
 from .._core import checks, hardware
 from .._core.placement import without_mesh
-from .._core.status import Status
 from .._fitting.users_function import as_estimator
-from .._sampling.problem import Problem, require_problem, staged
+from .._sampling.problem import Problem, require_problem
 from .._sampling.tails import has_finite_variance
-from .._solvers.base import Job, Solver
-from . import devices, hosts
+from .._solvers.base import Solver
+from . import hosts
 from .checkpoint import opened, stored_lams
 from .collect import Goal, collect
+from .comparison import from_records
 from .extras import Extras
 from .grid import Grid, Lams, make_grid
-from .identity import EDITION, differences, identity
+from .identity import differences, identity
 from .lam_search import searched_lams
 from .plan import Arm, plan
-from .result import from_records
+from .records import defining_parts, info_of, record_of, report_failures
 from .resuming import require_comparable, require_same_errors
 from .runner import Batch, Runner
-from .storage import Record, Records
+from .storage import Records
 
 
 def sweep(
@@ -113,9 +111,10 @@ def sweep(
             grid = make_grid(sizes, lams)
             _require_room(replicates, len(arms) * grid.lams.size * (1 + slopes + len(extras)))
             parts = {
-                name: _staged(arm, grid, recorded, solver, dtype) for name, arm in arms.items()
+                name: defining_parts(arm, grid, recorded, solver, dtype)
+                for name, arm in arms.items()
             }
-            infos = {name: _info(key, arms[name], parts[name], grid, recorded) for name in arms}
+            infos = {name: info_of(key, arms[name], parts[name], grid, recorded) for name in arms}
             stops_early = rtol is not None or max_seconds is not None
             share = 1 if stops_early else -(-replicates // jax.device_count())
             everyone = [*estimators.values(), *recorded.estimators.values()]
@@ -129,7 +128,7 @@ def sweep(
 
         def describe(batches: list[Batch]) -> Records:
             return {
-                name: _record(batch, grid, finite[name], infos[name])
+                name: record_of(batch, grid, finite[name], infos[name])
                 for name, batch in zip(arms, batches, strict=True)
             }
 
@@ -138,7 +137,7 @@ def sweep(
                 require_comparable(list(parts.values()), checkpoint)
             require_same_errors(store.found, runners, checkpoint)
             records = collect(runners, describe, store, Goal(replicates, rtol, deadline), progress)
-    _report_failures(records)
+    report_failures(records)
     return from_records(records)
 
 
@@ -193,83 +192,3 @@ def _require_room(replicates: int, cells: int) -> None:
             f"replicates = {replicates} gives a result of {needed / 2**30:.3g} GiB, which does not "
             "fit; use fewer replicates, sizes or lams"
         )
-
-
-def _staged(arm: Arm, grid: Grid, extras: Extras, solver: Any, dtype: np.dtype) -> dict[str, Any]:
-    """All that decides an arm's results, apart from the key and the grid."""
-    problem, estimator = staged(arm.problem, dtype), arm.estimator
-    job = Job.of(grid.sizes[0], problem.dim, dtype, grid.lams[0])
-    sizes = grid.sizes if estimator.reads_rows else grid.sizes[:1]
-    versions = [estimator.staged(job._replace(size=int(size))) for size in sizes]
-    return {
-        "dtype": dtype,
-        "solver": solver,
-        "problem": problem,
-        "estimator": None if estimator.is_default else versions,
-        "extras": extras.staged(problem, job),
-        "slopes": extras.slopes,
-    }
-
-
-def _info(key: jax.Array, arm: Arm, parts: dict, grid: Grid, extras: Extras) -> dict[str, Any]:
-    words, dtype = np.asarray(jax.random.key_data(key)), parts["dtype"]
-    if arm.problem.dim == 2:
-        # Release 0.1 had another rule, whose errors must not be mixed with these.
-        parts = parts | {"the quadrature": "four grids"}
-    # These change what a key draws, and show in no program.
-    kind, is_partitionable = str(jax.random.key_impl(key)), jax.threefry_partitionable.value
-    if (kind, is_partitionable) != ("threefry2x32", True):
-        parts = parts | {"random": f"{kind}, jax_threefry_partitionable = {is_partitionable}"}
-    packages = "jaxcoef", "jax", "jaxlib", "numpy"
-    squares = (name for name, measure in extras.measures.items() if measure.is_square)
-    return {
-        "key": words.tolist(),
-        "problem": repr(arm.problem),
-        "estimator": arm.estimator.name,
-        "dtype": dtype.name,
-        "device": devices.describe(),
-        "versions": {name: importlib.import_module(name).__version__ for name in packages},
-        "squares": {name: has_finite_variance(arm.problem, dtype, 2) for name in squares},
-        "identity": identity(key=words, **grid._asdict(), **parts) | EDITION,
-    }
-
-
-def _record(batch: Batch, grid: Grid, finite_variance: bool, info: dict[str, Any]) -> Record:
-    outcome = batch.outcome
-    return Record(
-        errors=outcome.error.astype(info["dtype"]),
-        status=outcome.status.max(0),
-        group_means=outcome.norms.by_group.mean(0, dtype=float),
-        unresolved=outcome.norms.unresolved.mean(0, dtype=float),
-        refinement=outcome.approximation.mean(0, dtype=float),
-        extras={name: values.astype(info["dtype"]) for name, values in outcome.extras.items()},
-        solvers=tuple(
-            b", ".join(sorted(set(s))).decode(errors="ignore") for s in batch.solver.T.tolist()
-        ),
-        finite_variance=finite_variance,
-        info=info,
-        **grid._asdict(),
-    )
-
-
-def _report_failures(records: Records) -> None:
-    reports = []
-    for name, record in records.items():
-        place = "" if name is None else f"in {name!r}, "
-        for code in np.unique(record.status[record.status != 0]):
-            failed = record.status == code
-            numbers = np.flatnonzero(np.isnan(record.errors[:, failed]).any(1))
-            listed = ", ".join(map(str, numbers[:5])) + ", ..." * (len(numbers) > 5)
-            reports.append(
-                f"{place}{len(numbers)} of {len(record.errors)} replicates ({listed}) failed "
-                f"at sizes {record.sizes[failed.any(1)].tolist()} for lam up to "
-                f"{record.lams[failed].max():.3g}: {Status(code).advice}"
-            )
-        for extra, values in record.extras.items():
-            if (lost := (np.isnan(values) > np.isnan(record.errors)).any((0, 2))).any():
-                sizes = record.sizes[lost].tolist()
-                reports.append(f"{place}extras[{extra!r}] failed at sizes {sizes}")
-    if all(np.isnan(errors).all() for record in records.values() for errors in record.errors):
-        raise ValueError("; ".join(reports))
-    for report in reports:
-        warnings.warn(f"{report}. Those values are NaN.", RuntimeWarning, stacklevel=3)
