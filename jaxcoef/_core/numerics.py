@@ -58,6 +58,14 @@ def norm(value: Array, axis: int = -1) -> Array:
     return scale.squeeze(axis) * safe_sqrt(jnp.square(value * (1 / scale)).sum(axis))
 
 
+def powers(z: Array, degrees: Any) -> Array:
+    """`z[:, None] ** degrees` by repeated squaring, which is one fused loop."""
+    square, result = z[:, None], jnp.ones((), z.dtype)
+    for place in range(int(degrees.max()).bit_length()):
+        result, square = result * jnp.where(degrees[None] >> place & 1 == 1, square, 1), square**2
+    return result
+
+
 def chebyshev_sum(coefficients: Any, z: Array) -> Array:
     """`sum(coefficients[k - 1] * T_k(z))` from `k = 1`, by Clenshaw's recurrence."""
 

@@ -48,7 +48,8 @@ _ADVICE = {
         "prepare LowRank for this kernel, or use solvers.Krylov()"
     ),
     Status.ABOVE_TOLERANCE: (
-        "LowRank's estimated error is above its tol; raise terms or tol, or use solvers.Krylov()"
+        "the estimated error of LowRank's grid is above tol; raise tol, lam or LowRank's terms, or "
+        "use solvers.Krylov()"
     ),
     Status.COARSE_POINTS: (
         "float32 holds the points too coarsely: one unit in their last place changes the kernel or "

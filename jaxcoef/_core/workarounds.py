@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from .hardware import on_cpu
+from .numerics import matmul
 from .tangents import sparse_jvp
 
 
@@ -53,6 +54,17 @@ def materialized(compute: Callable[[], Array], shape: tuple[int, ...], dtype: An
     if not on_cpu():
         return compute()
     return lax.cond(lax.optimization_barrier(True), compute, lambda: jnp.zeros(shape, dtype))
+
+
+# Under jaxlib 0.10 on a CPU, a long loop fills its thread's queue with tasks for helpers, if no
+# other thread is free to take them. The next product with a transposed left side then runs its own
+# tasks out of order, and gives wrong numbers. These two keep such loops and products apart.
+WITHOUT_HELPER_THREADS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+
+
+def product_after_loop(left: Array, right: Array) -> Array:
+    """`left @ right`, with no transposition folded into it."""
+    return matmul(materialized(lambda: left, left.shape, left.dtype), right)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -99,6 +99,7 @@ class Estimator(eqx.Module):
             predict,
             sample.source.capacity if self.reads_rows else 64,
             coef_size=worst([fit.coef_size for fit in training.fits], jnp.zeros_like(lams)),
+            bound=worst([fit.bound for fit in training.fits], jnp.zeros_like(lams)),
         )
 
 

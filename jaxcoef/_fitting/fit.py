@@ -5,18 +5,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from .._core.numerics import nonzero, norm, poison
+from .._core.checks import is_traced
+from .._core.numerics import poison
 from .._core.placement import on_any_mesh, on_device_of_data
 from .._core.status import Status, first_failure, flag, raise_if_failed
 from .._kernels.algebra import Kernel, KernelLike
 from .._sampling.source import Given, Sample
-from .._solvers.auto import AutoSolver
+from .._solvers.auto import AutoSolver, round_up
 from .._solvers.base import Solver
-from .._solvers.derivative import Lams
-from .._solvers.fits import Fit, OverCentres
+from .._solvers.fits import OverCentres
 from .._solvers.series import Series
 from .arguments import Arguments, checked_lam
 from .estimators import Estimator, with_solver
@@ -67,8 +68,23 @@ def fit(
     given = Arguments.checked(kernel, x, y, lam, weights, size).cut_for(estimator)
     estimator, auto = with_solver(estimator, solver, given.kernel, given.source, given.job)
     model = fit_with(auto, estimator, given)
+    _require_tolerance(model)
     raise_if_failed(model.status, given.lam)
     return model
+
+
+def _require_tolerance(model: Any) -> None:
+    if (
+        is_traced(model.status)
+        or not (missed := np.asarray(model.status) == Status.ABOVE_TOLERANCE).any()
+    ):
+        return
+    worst = np.asarray(model.approximation)[missed].max()
+    raise ValueError(
+        f"on the finest grid, the fit's estimated error of {worst:.1e} is above the tolerance; "
+        f"pass solver=solvers.LowRank(tol={round_up(worst):g}), or for an exact fit "
+        "solvers.Krylov(max_hours=math.inf)"
+    )
 
 
 def fit_with(
@@ -100,25 +116,22 @@ def _fit(
     status, lams = checked_lam(lam.ravel(), size, len(x))
     solver = solver.set_up(kernel, source)
 
-    def fit_by(solver: Solver) -> Fit:
-        sums = source.total(
-            lambda block: solver.sums(block, estimator.power), solver.block_rows(1), 0, size, True
-        )
-        sample = Sample(kernel, source, size, sums, wants_coef=True)
-        return estimator.fitted(sample, lams, solver)
-
-    fit = fit_by(solver)
+    height = solver.block_rows(1)
+    sums = source.total(lambda block: solver.sums(block, estimator.power), height, 0, size, True)
+    sample = Sample(kernel, source, size, sums)
+    fit = estimator.fitted(sample._replace(wants_coef=True), lams, solver)
     data, approximation = source.rows(None, size), jnp.zeros_like(lams)
     status = first_failure(status, data.status(kernel), fit.status)
     if estimate := solver.approximation:
-        fitted, rival = (f(data.x) for f in (fit, fit_by(estimate.rival)))
-        residual = _mean_size(
-            fitted.reshape(-1, *data.y.shape) - data.y[None], data.row_weights, size
+        rival = estimator.fitted(sample, lams, estimate.rival)
+        approximation = lax.stop_gradient(
+            estimate.in_fitted(fit, rival, data, estimator.is_default)
         )
-        missed = estimate.missed_in_fitted(fit, size, lams, estimator.power, residual)
-        change, whole = (_mean_size(v, data.counted, size) for v in (fitted - rival, fitted))
-        approximation = lax.stop_gradient((change + missed) / nonzero(whole))
-        status = first_failure(status, flag(approximation > estimate.tol, Status.ABOVE_TOLERANCE))
+        status = first_failure(
+            status,
+            flag(~jnp.isfinite(fit.bound), Status.NOT_FINITE),
+            flag(~(approximation <= estimate.tol), Status.ABOVE_TOLERANCE),
+        )
     approximation = approximation.reshape(lam.shape)
 
     if not isinstance(fit, OverCentres):
@@ -132,12 +145,6 @@ def _fit(
     coef = poison(fit.coef, status == 0).swapaxes(1, 2).reshape(*lam.shape, -1, *y.shape[1:])
     status = status.reshape(lam.shape)
     return Model(coef, fit.centres, fit.kernel, status, approximation, fit.shortcut), fit.series
-
-
-def _mean_size(values: Array, weights: Array, size: Array) -> Lams:
-    """For each `lam`, the root mean square over the rows, with the outputs together."""
-    values = values.reshape(len(values), len(weights), -1) * weights[None, :, None]
-    return norm(values.reshape(len(values), -1)) / jnp.sqrt(size.astype(values.dtype))
 
 
 def _unless_finite(values: Array) -> Array:

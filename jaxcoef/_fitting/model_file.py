@@ -18,6 +18,8 @@ from .._kernels.algebra import Kernel, KernelLike, as_kernel
 from .._kernels.operator import Tiled
 from .._solvers.chebyshev import Chebyshev
 from .._solvers.expansion import Expansion
+from .._solvers.grid.projection import Grid
+from .._solvers.grid.splines import Splines
 from .._solvers.series import Series, Shortcut
 
 FORMAT_VERSION = 1
@@ -125,7 +127,7 @@ def _is_built_in(kernel: Kernel) -> bool:
 
 def _classes() -> dict[str, type]:
     """The only classes that a file may name."""
-    found: list[Any] = [Kernel, Shortcut, Series, Expansion, Chebyshev]
+    found: list[Any] = [Kernel, Shortcut, Series, Expansion, Chebyshev, Grid, Splines]
     for parent in found:
         found += [cls for cls in parent.__subclasses__() if cls.__module__.startswith("jaxcoef.")]
     return {cls.__name__: cls for cls in found}

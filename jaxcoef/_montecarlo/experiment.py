@@ -125,13 +125,24 @@ class Experiment(eqx.Module):
         return (
             self.solver.sums(block, self.estimator.power),
             {name: measure.sums(self, block) for name, measure in self.measures.items()},
-            self.rival and self.rival.sums(block),
         )
 
     def outcome(
         self, source: Source, totals: tuple, size: Array, lams: Lams, row: Array
     ) -> Outcome:
         """Fit the first `size` rows, integrate the error, and take the other measures."""
+        outcome, seen = self._measured(source, totals, size, lams, row)
+        if self.rival:
+            fixed = lax.stop_gradient((self.rival, totals, lams))
+            rival = fixed[0]._measured(source, fixed[1], size, fixed[2], row)
+            outcome = self._with_approximation(outcome, seen, *rival)
+        measured = outcome.error, outcome.extras
+        error, extras = jax.tree.map(partial(poison, ok=outcome.status == 0), measured)
+        return outcome._replace(error=error, extras=extras)
+
+    def _measured(
+        self, source: Source, totals: tuple, size: Array, lams: Lams, row: Array
+    ) -> tuple[Outcome, Replicate]:
         arguments, lams = checked_lam(lams, size, source.capacity)
         sample = Sample(self.estimator.kernel_for(self.problem.kernel), source, size, totals[0])
         fit = self.estimator.fitted(sample, lams, self.solver)
@@ -146,33 +157,34 @@ class Experiment(eqx.Module):
             flag(~jnp.isfinite(error), Status.NOT_FINITE),
             flag(self.rules[-1].doubts(error, norms.uncertainty, _UNRELIABLE), Status.UNRESOLVED),
         )
-        outcome = Outcome(error, fixed, jnp.zeros_like(lams), status, extras)
-        if self.rival:
-            outcome = self._with_approximation(
-                outcome, self.rival.outcome(source, totals[2], size, lams, row), seen
-            )
-        error, extras = jax.tree.map(partial(poison, ok=outcome.status == 0), (error, extras))
-        return outcome._replace(error=error, extras=extras)
+        return Outcome(error, fixed, jnp.zeros_like(lams), status, extras), seen
 
     def errors(self, fit: Fit) -> Norms:
         return integrate(self.rules, lambda i: self.rules[i].errors(fit.at(self.nodes[i])))
 
-    def _with_approximation(self, outcome: Outcome, rival: Outcome, seen: Replicate) -> Outcome:
+    def _with_approximation(
+        self, outcome: Outcome, seen: Replicate, rival: Outcome, coarse: Replicate
+    ) -> Outcome:
         """With the estimated error of the approximation, and flagged if that is above `tol`."""
-        estimate, error = self.solver.approximation, seen.error
+        estimate, error, noise = self.solver.approximation, seen.error, self.pilot[1]
         assert estimate
-        power, noise = self.estimator.power, self.pilot[1]
-        missed = estimate.missed_in_error(
-            seen.fit, seen.sample.size, seen.lams, power, noise, error
-        )
-        approximation = lax.stop_gradient(jnp.abs(error - rival.norms.value) + missed)
-        misses_tol = approximation > estimate.tol * nonzero(error)
+        assert self.rival
+        apart = seen.fit.at(self.nodes[0]) - coarse.fit.at(self.rival.nodes[0])
+        # Two errors can agree by chance, but the distance between their fits cannot vanish.
+        distance = self.rules[0].norms(lax.stop_gradient(apart)).value
+        change = jnp.abs(error - coarse.error) + estimate.share * distance**2 / nonzero(2 * error)
+        fit = seen.fit, seen.sample.size, seen.lams, self.estimator.power
+        approximation = estimate.share * change + estimate.in_error(*fit, noise, error)
+        approximation = lax.stop_gradient(approximation)
+        misses_tol = ~(approximation <= estimate.tol * nonzero(error))
         for name, values in outcome.extras.items():
-            change = jnp.abs(values - rival.extras[name])
-            misses_tol |= change > estimate.tol * jnp.maximum(jnp.abs(values), error)
-        status = first_failure(
-            outcome.status, rival.status, flag(misses_tol, Status.ABOVE_TOLERANCE)
-        )
+            change, tol = estimate.share * jnp.abs(values - rival.extras[name]), estimate.tol
+            if (measure := self.measures.get(name)) and measure.is_largest:
+                change += estimate.at_centres(*fit, jnp.hypot(noise, error))
+                # In space, its own search is no more accurate than this.
+                tol = max(tol, 1e-2 * (seen.dim > 1))
+            misses_tol |= change > tol * jnp.maximum(jnp.abs(values), error)
+        status = first_failure(outcome.status, flag(misses_tol, Status.ABOVE_TOLERANCE))
         return outcome._replace(approximation=approximation, status=status)
 
     @property
@@ -197,7 +209,7 @@ def _tables(solver: Solver, points: tuple[Array, ...]) -> list:
 @partial(jax.jit, static_argnums=2)
 def _pilot(problem: Problem, kernel: Kernel, dtype: np.dtype) -> tuple[Array, Array]:
     problem, kernel = lax.stop_gradient((problem, kernel))
-    data, target = Drawn(None, problem, 0, dtype).pilot(), jax.vmap(problem.target)
+    data, target = Drawn(None, problem, 0, dtype).pilot(2048), jax.vmap(problem.target)
     x, clean, is_coarse = data.x, target(data.x), jnp.array(False)
     if dtype.itemsize < 8:
         # A few points may cross a jump. Most of them must not feel the change.

@@ -47,6 +47,10 @@ class Measure(eqx.Module):
 
     # Whether it is the square of the L2 error, whose uncertainty follows from the error's.
     is_square: ClassVar[bool] = False
+    # Whether it is the largest error, which may lie at a centre.
+    is_largest: ClassVar[bool] = False
+    # Whether it factorizes the solver's matrix.
+    needs_modes: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __call__(self, predict: Replicate, problem: Problem) -> Lams | dict[str, Lams]:

@@ -1,7 +1,7 @@
 """The largest error over a domain: a fine look everywhere, then a climb from the highest places."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -47,6 +47,7 @@ class Sup(Measure):
             one. A bounded `Transformed` law is otherwise measured over its whole image.
     """
 
+    is_largest: ClassVar[bool] = True
     box: tuple[tuple[float, ...], ...] | None = eqx.field(static=True)
     domain: _Domain | None = eqx.field(repr=False)
 
@@ -85,7 +86,7 @@ class Sup(Measure):
         (law, unit, nodes, target), solver = self.domain, predict.experiment.solver
         errors = jnp.abs(predict.fit.at(nodes) - target)
         is_series = solver.has_smooth_fits and predict.experiment.estimator.is_built_in
-        terms = np.inf if nodes.table is None else nodes.table.shape[1]
+        terms = np.inf if nodes.table is None or solver.tolerance else nodes.table.shape[1]
         if problem.dim == 1 and is_series and terms <= _RESOLVED_TERMS:
             return errors.max(0)
 

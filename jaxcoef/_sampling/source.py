@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -17,8 +18,9 @@ from .._core.status import Status, first_failure, flag
 from .._core.workarounds import scan_unless_single
 from .._kernels.algebra import Kernel
 from .._kernels.rounding import too_coarse
-from .laws import support
+from .laws import CubeImage, support
 from .problem import Problem, draw
+from .rows import inside_unit
 
 
 class Data(eqx.Module):
@@ -54,6 +56,29 @@ class Data(eqx.Module):
     def centre_weights(self) -> Float[Array, " T"]:
         return self.row_weights if self.repeats else self.counted
 
+    @property
+    def distinct_weights(self) -> Float[Array, "1_or_2 T"]:
+        """The rows' weights, and then the centres' if they differ."""
+        is_alike = self.weights is None or self.repeats
+        return jnp.stack([self.row_weights] + [self.centre_weights] * (not is_alike))
+
+    @property
+    def weighted_y(self) -> Float[Array, "T outputs"]:
+        return self.y if self.weights is None else self.y * self.weights[:, None]
+
+    def places(self, most: int) -> Int[Array, " n"]:
+        """Indices spread over the rows that count, with no period that the data could share."""
+        count = min(most, len(self.x))
+        jitter = np.random.default_rng(0).random(count) * (count < len(self.x))
+        shares = ((np.arange(count) + np.maximum(jitter, 0.01)) / count).astype(self.x.dtype)
+        return jnp.minimum((shares * self.size.astype(shares.dtype)).astype(int), self.size - 1)
+
+    def spread(self, most: int) -> "Data":
+        """The rows at those places."""
+        rows = self.places(most)
+        weights = None if self.weights is None else self.weights[rows]
+        return Data(self.x[rows], self.y[rows], weights, len(rows), self.repeats)
+
     def status(self, kernel: Kernel) -> Int[Array, ""]:
         # A bounded kernel can hide an infinite point, and moments a negative weight.
         valid = jnp.isfinite(self.x).all() & (self.weights is None or (self.weights >= 0).all())
@@ -77,8 +102,28 @@ class Source(abc.ABC):
         """A box that holds every point, if the host can tell."""
 
     @abc.abstractmethod
-    def pilot(self) -> Data:
+    def pilot(self, count: int) -> Data:
         """Rows that show where the points lie, and are the same for every replicate."""
+
+    @property
+    @abc.abstractmethod
+    def is_traced(self) -> bool:
+        """Whether the host cannot see the points."""
+
+    @property
+    def has_weights(self) -> bool:
+        return False
+
+    def likely_box(self) -> checks.Box | None:
+        """Where no box is known, one that a point will seldom leave."""
+        return None
+
+    def require_like(self, point: Array) -> None:
+        if (len(point), point.dtype) != (self.dim, self.dtype):
+            raise ValueError(
+                f"solver was prepared for {point.dtype} points of dimension {len(point)}, "
+                f"got {self.dtype} points of dimension {self.dim}"
+            )
 
     def total(
         self, term: Callable[[Data], Any], height: int, start: Any, stop: Any, reversible: bool
@@ -143,13 +188,26 @@ class Given(Source):
         return Data(*arrays, size, self.repeats)
 
     def box(self) -> checks.Box | None:
-        if checks.is_traced(self.x, self.size):
+        if self.is_traced:
             return None
         x = np.asarray(self.x)[: self.size]
         return x.min(0), x.max(0)
 
-    def pilot(self) -> Data:
-        return self.rows(None, self.size)
+    def pilot(self, count: int) -> Data:
+        return _spread(self.x, self.size, count)
+
+    @property
+    def is_traced(self) -> bool:
+        return checks.is_traced(self.x, self.size)
+
+    @property
+    def has_weights(self) -> bool:
+        return self.weights is not None
+
+
+@partial(jax.jit, static_argnums=2)
+def _spread(x: Array, size: Array, count: int) -> Data:
+    return Data(x, x[:, :0], None, size).spread(count)
 
 
 class Drawn(Source):
@@ -168,10 +226,32 @@ class Drawn(Source):
         marginal = self.problem.marginal
         return None if checks.is_traced(marginal) else support(marginal)
 
-    def pilot(self) -> Data:
+    def likely_box(self) -> checks.Box | None:
+        """The range of a pilot, carried on as its tails fall off, and the law's furthest points."""
+        if self.is_traced:
+            return None
+        with jax.core.eval_context():
+            law = self.problem.marginal.settled()
+            x = np.asarray(self.pilot(2**16).x)
+            low, inner_low, inner_high, high = np.quantile(x, [0, 1e-3, 1 - 1e-3, 1], axis=0)
+            margin = (high - low) / 50
+            ends = [3 * low - 2 * inner_low - margin, 3 * high - 2 * inner_high + margin]
+            if isinstance(law, CubeImage):
+                # The nodes that measure an error reach that far.
+                unit = np.indices((3,) * self.dim, self.dtype).reshape(self.dim, -1).T / 2
+                ends += list(np.asarray(jax.vmap(law.transform)(inside_unit(unit))))
+        finite = np.where(np.isfinite(ends), ends, np.nan).astype(self.dtype)
+        box = np.fmin.reduce(finite), np.fmax.reduce(finite)
+        return box if np.isfinite(box).all() else None
+
+    def pilot(self, count: int) -> Data:
         # Early rows, where a drift is strong, and late ones.
-        indices = np.arange(2048) + np.geomspace(1, 2**20, 2048).astype(int) - 1
-        return Drawn(fixed_key(), self.problem, 0, self.dtype).rows(jnp.asarray(indices), 2048)
+        indices = np.arange(count) + np.geomspace(1, 2**20, count).astype(int) - 1
+        return Drawn(fixed_key(), self.problem, 0, self.dtype).rows(jnp.asarray(indices), count)
+
+    @property
+    def is_traced(self) -> bool:
+        return checks.is_traced(self.problem)
 
     def held(self) -> Given:
         """The same rows, drawn once."""

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.numerics import matmul, nonzero
-from .._core.workarounds import any_in_batch
+from .._core.workarounds import any_in_batch, product_after_loop
 from .._kernels.operator import Vector
 from .derivative import Lams
 from .golub_kahan import next_direction
@@ -49,8 +49,8 @@ def arnoldi(
 
     def step(_: int, s: _State) -> _State:
         basis, image = s.basis.at[s.steps].set(s.v), times(s.v)
-        v, link = next_direction(image, basis, s.steps + 1)
-        column = jnp.append(matmul(basis, image), 0)
+        v, link, weights = next_direction(image, basis, s.steps + 1)
+        column = jnp.append(weights, 0)
         last = -matmul(s.null, column) - lam * s.null[:, s.steps]
         null = (s.null * link).at[:, s.steps + 1].set(last) / nonzero(jnp.hypot(link, last))[
             :, None
@@ -76,7 +76,7 @@ def arnoldi(
             powers = [jnp.zeros_like(s.null[:, 1:]).at[:, 0].set(1)]
             for _ in range(count):
                 powers.append(_shifted_solve(s.columns, s.steps, lam, powers[-1]))
-            return matmul(jnp.stack(powers[1:]), s.basis), s.residual <= threshold
+            return product_after_loop(jnp.stack(powers[1:]), s.basis), s.residual <= threshold
 
         if not later:
             return finish()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,12 +23,13 @@ from .dense import Dense
 from .expansion import MAX_DIM, NotExpandableError, expand_like
 from .features import KrylovOnFeatures
 from .fits import Nodes
+from .grid.resolution import Survey
+from .grid.solver import OnGrid
 from .krylov import Krylov
-from .low_rank import LowRank
-from .projection import OnProjection
+from .low_rank import LowRank, with_volume
 from .streamed import OnExpansion, OnOwnFeatures
 
-WORTH_RETRYING = [
+_WORTH_RETRYING = [
     Status.OUT_OF_STEPS,
     Status.OUTSIDE_BOX,
     Status.BELOW_EXPANSION,
@@ -37,12 +39,18 @@ WORTH_RETRYING = [
 _SMALL_CALL, _SMALL_STUDY_ON_A_LINE, _SMALL_STUDY = 8192, 256, 2048
 # By dimension, the seconds that building and compiling an expansion may take.
 _SET_UP_SECONDS = {1: 2.0, 2: 10.0, 3: 60.0}
-# An exact replicate this quick is better than building and compiling a finer expansion.
+# A grid is considered where an exact replicate or fit takes this long on a CPU. It is taken where
+# that is this many times its own time, unless it is likely to miss its tolerance by this factor.
+_SLOW_REPLICATE_SECONDS, _SLOW_FIT_SECONDS, _MUCH_SLOWER, _HOPELESS = 0.2, 5.0, 3, 30
+# An exact replicate this quick is better than building and compiling a finer grid.
 _QUICK_SECONDS = 0.1
 # Beyond this size a dense factorization takes longer than five other fits.
 _LARGEST_FACTORIZED = 4096
 _MOST_FEATURES, _TRIAL_SIZE = 1024, 256
 _KRYLOV, _TILED, _DENSE, _LOW_RANK = Krylov(), Krylov(store=False), Dense(), LowRank()
+
+# A grid's tolerance; or for an exact solver, "moments" if it streams, "whole" if not, or "exact".
+Kind = float | str
 
 
 class AutoSolver:
@@ -57,7 +65,7 @@ class AutoSolver:
                 f"solver must be None, solvers.Dense(), Krylov() or LowRank(), got {asked!r}"
             )
         self.asked, self.kernel, self.source, self.job = asked, kernel, source, job
-        # Why no solver of linear time serves, if one was looked for.
+        # Why no exact solver of linear time serves, if one was looked for.
         self.obstacle = ""
         self._finer: dict[int, Solver | None] = {}
         # A solver of linear time that has passed its checks, if one was asked for or would pay.
@@ -68,29 +76,74 @@ class AutoSolver:
         solver: Solver | None = self.admitted(self.choose(self.job), self.job)
         while solver:
             result = call(solver)
-            status = 0 if checks.is_traced(result.status) else np.asarray(result.status)
-            is_mendable = np.any(status) and np.isin(status, WORTH_RETRYING).any()
-            misses_tol = np.any(status == Status.ABOVE_TOLERANCE)
-            solver = self.after_failure(solver, self.job, misses_tol) if is_mendable else None
+            if not checks.is_traced(result.status):
+                cause = Status(mendable(np.asarray(result.status)).max(initial=0))
+                solver = self.after_failure(solver, self.job, cause) if cause else None
+            elif solver.tolerance and not self.asked:
+                # Whether it met its tolerance is unknown here, and it could not be tried again.
+                solver = self.admitted(self.exact(self.job), self.job)
+            else:
+                break
         return result
 
-    def choose(self, job: Job) -> Solver:
+    def choose(self, job: Job, kind: Kind | None = None) -> Solver:
+        """The quickest solver, or else one of the `kind` that a study began with."""
+        exact = self.exact(job)
+        if kind and not self.asked:
+            if isinstance(kind, float):
+                return self.approximate or exact
+            whole = self.quadratic(job) if exact.streams else exact
+            return {"whole": whole, "moments": self.linear}.get(kind) or exact
+        if self.asked or exact.streams or not self._approximation_pays(exact, job):
+            return exact
+        grid = self.approximate
+        # No exact solver has modes at this size.
+        is_better = grid and (
+            job.needs_modes or _MUCH_SLOWER * grid.seconds(job) < exact.seconds(job)
+        )
+        return grid if grid and is_better else exact
+
+    def exact(self, job: Job) -> Solver:
+        """The quickest solver that does not approximate unasked."""
         if self.asked and not self.asked.streams:
             return self.asked
+        quadratic = self.quadratic(job)
+        if self.linear and (self.asked or self.linear.seconds(job) < quadratic.seconds(job)):
+            return self.linear
+        return quadratic
+
+    def quadratic(self, job: Job) -> Solver:
         # Krylov needs a run for each output, where one factorization serves them all.
         has_many = job.size <= _SMALL_CALL and job.outputs > max(8, job.size // 16)
-        exact = _DENSE if has_many else _KRYLOV
-        if self.linear and (self.asked or self.linear.seconds(job) < exact.seconds(job)):
-            return self.linear
-        return exact
+        return _DENSE if has_many else _KRYLOV
 
-    def after_failure(self, solver: Solver, job: Job, misses_tol: Any) -> Solver | None:
+    @functools.cached_property
+    def approximate(self) -> Solver | None:
+        """The grid, if it has a chance. A fit takes it only at the accuracy of an exact solver."""
+        job = self.job
+        tol = job.tol if job.nodes else tolerances.ACCURACY(job.dtype)
+        if self._survey is None:
+            return None
+        grid, excess = self._survey.grid(job, tol, None)
+        if excess > _HOPELESS:
+            loose = round_up(tol * excess)
+            self.obstacle = "no grid is fine enough for this kernel and lam" + (
+                f" to {tol:g}, but {'' if job.nodes else 'solver=solvers.LowRank('}"
+                f"tol={loose:g}{'' if job.nodes else ')'} may serve"
+            ) * (loose < 1)
+            return None
+        return OnGrid(grid, tol, is_uniform=not job.nodes)
+
+    def after_failure(self, solver: Solver, job: Job, cause: Status) -> Solver | None:
         """The cheapest solver to try next, if any can be afforded."""
         # A study must not lose a replicate. A single call keeps to the solver that it was given.
         may_change = job.is_study or not self.asked
         options = self._stronger(solver, job) if may_change else []
-        if misses_tol and not any(option.seconds(job) <= _QUICK_SECONDS for option in options):
-            options += filter(None, [self._refined(solver)])
+        if not any(option.seconds(job) <= _QUICK_SECONDS for option in options):
+            if cause == Status.ABOVE_TOLERANCE:
+                options += filter(None, [self._refined(solver)])
+            elif cause == Status.OUTSIDE_BOX:
+                options += filter(None, [self._widened(solver)])
         for option in sorted(options, key=lambda option: option.seconds(job)):
             with contextlib.suppress(ValueError):
                 return self.admitted(option, job._replace(replicates=1) if job.is_study else job)
@@ -111,9 +164,9 @@ class AutoSolver:
         is_probed = bool(asked) or self._expansion_pays()
         if not is_probed and not self._features_pay():
             return None
-        box = self.source.box() if is_probed else None
+        box = self._box if is_probed else None
         try:
-            return self._checked((asked or _LOW_RANK).for_job(self.kernel, box, job))
+            return self._checked((asked or _LOW_RANK).for_job(self.kernel, self.source, box, job))
         except NotExpandableError as error:
             if asked and not job.is_study:
                 raise
@@ -142,7 +195,7 @@ class AutoSolver:
         is_loose = isinstance(solver, OnExpansion) and solver.expansion.kind == "loose"
         if is_loose and is_chosen and not job.nodes:
             raise NotExpandableError("solvers.LowRank() serves, but with less exact coefficients")
-        is_doubtful = is_loose or (job.dtype.itemsize < 8 and not isinstance(solver, OnProjection))
+        is_doubtful = is_loose or (job.dtype.itemsize < 8 and not solver.tolerance)
         if is_doubtful and job.nodes and (job.is_study or is_chosen):
             self._try_against_dense(solver)
         return solver
@@ -171,7 +224,8 @@ class AutoSolver:
         job = self.job
         if job.dim == 1 and job.dtype.itemsize == 8 and job.power == 2:
             with contextlib.suppress(NotExpandableError):
-                solver = _LOW_RANK.for_job(self.kernel, box, job._replace(smallest_lam=np.nan))
+                any_lam = job._replace(smallest_lam=np.nan)
+                solver = _LOW_RANK.for_job(self.kernel, self.source, box, any_lam)
                 if isinstance(solver, OnExpansion) and solver.expansion.kind == "tight":
                     return _in_memory(KrylovOnFeatures(solver.rank, solver.expansion), job)
         return None
@@ -188,12 +242,69 @@ class AutoSolver:
             return [_KRYLOV]
         return [_DENSE] if isinstance(solver, Krylov) else []
 
+    def _approximation_pays(self, exact: Solver, job: Job) -> bool:
+        """Whether to look at a grid at all. That takes a compilation."""
+        if job.dim > MAX_DIM or (job.nodes and not job.tol):
+            return False
+        if job.nodes:
+            least = hardware.seconds(_SLOW_REPLICATE_SECONDS * 1e9, job.dtype, gpu_gain=100)
+            return exact.seconds(job) > least and not (job.needs_modes and job.size <= _SMALL_CALL)
+        # In float32, the grid's own rounding would use up the accuracy.
+        is_concrete = not (np.isnan(job.smallest_lam) or checks.is_traced(self.kernel))
+        is_slow = job.replicates * exact.seconds(job) > _SLOW_FIT_SECONDS
+        return is_concrete and is_slow and job.size > _SMALL_CALL and job.dtype.itemsize == 8
+
+    @functools.cached_property
+    def _box(self) -> checks.Box | None:
+        """The source's own box, or a guess where a point outside it is tried again or asked for."""
+        box, may_guess = self.source.box(), self.job.is_study or self.asked
+        if box is None and may_guess and self.job.dim <= MAX_DIM:
+            return self.source.likely_box()
+        return box
+
+    @functools.cached_property
+    def _survey(self) -> Survey | None:
+        box = self._box
+        return box and Survey.of(self.kernel, self.source, with_volume(box))
+
     def _refined(self, solver: Solver) -> Solver | None:
-        if not isinstance(solver, OnProjection) or checks.is_traced(self.kernel, solver):
+        if not isinstance(solver, OnGrid) or checks.is_traced(self.kernel, solver):
             return None
         if id(solver) not in self._finer:
-            self._finer[id(solver)] = solver.refined(self.kernel)
+            splines = solver.grid.splines
+            survey = Survey.of(self.kernel, self.source, (splines.low, splines.high))
+            grid = survey.refined(solver.grid, self.job)
+            self._finer[id(solver)] = dataclasses.replace(solver, grid=grid) if grid else None
         return self._finer[id(solver)]
+
+    def _widened(self, solver: Solver) -> Solver | None:
+        """The same kind of solver on a wider box, once, if the box was a guess."""
+        is_given = self.source.box() is not None or getattr(self.asked, "box", None)
+        return None if is_given or solver is self._wider else self._wider
+
+    @functools.cached_property
+    def _wider(self) -> Solver | None:
+        if self._box is None or checks.is_traced(self.kernel):
+            return None
+        (low, high), tol = self._box, self.asked.tolerance if self.asked else self.job.tol
+        box = low - (high - low) / 2, high + (high - low) / 2
+        with contextlib.suppress(NotExpandableError):
+            wider = LowRank(tol=tol or None).for_job(self.kernel, self.source, box, self.job)
+            return self._checked(wider)
+        return None
+
+
+def kind_of(solver: Solver) -> Kind:
+    return solver.tolerance or ("moments" if solver.streams else "whole")
+
+
+def mendable(status: np.ndarray) -> np.ndarray:
+    """The codes that another solver may mend, and 0 in place of the others."""
+    return status * np.isin(status, _WORTH_RETRYING) if status.any() else status
+
+
+def round_up(tol: float) -> float:
+    return float(10 ** np.ceil(np.log10(tol)))
 
 
 def _in_memory(solver: Solver, job: Job) -> Solver | None:
@@ -204,7 +315,7 @@ def _in_memory(solver: Solver, job: Job) -> Solver | None:
 def _trial(solver: Solver, kernel: Kernel, problem: Problem, lam: Array, power: int) -> list:
     """The errors of this solver and of a dense one, at the points of the pilot."""
     source = Drawn(fixed_key(), problem, _TRIAL_SIZE, lam.dtype)
-    x, errors = source.pilot().x, []
+    x, errors = source.pilot(2048).x, []
     for each in solver.set_up(kernel, source), _DENSE:
         sums = each.sums(source.rows(None, source.capacity), power)
         sample = Sample(kernel, source, jnp.array(source.capacity), sums)
@@ -247,5 +358,4 @@ def admit(solver: Solver, job: Job, obstacle: str = "") -> Solver:
 def _linear_time(dim: int) -> str:
     if dim > MAX_DIM:
         return f"in {dim} dimensions, only a kernel of finite rank takes linear time"
-    rough = ", and LowRank(tol=1e-3) for a rough one" * (dim == 1)
-    return f"solvers.LowRank() takes linear time for a smooth kernel{rough}"
+    return "solvers.LowRank(tol=1e-3) takes linear time"

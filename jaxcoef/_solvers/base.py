@@ -34,11 +34,21 @@ class Job(NamedTuple):
     power: int = 2
     # Whether a driver on the host shares the set-up among replicates, and reruns those that fail.
     is_study: bool = False
+    # The relative error that a solver may add to a replicate's error, unasked.
+    tol: float = 0.0
+    # Whether a measure needs the fit's modes, and so a dense factorization.
+    needs_modes: bool = False
 
     @classmethod
     def of(cls, size: int, dim: int, dtype: np.dtype, lam: Any, **others: Any) -> "Job":
         smallest = np.nan if checks.is_traced(lam) else float(np.min(np.asarray(lam)))
         return cls(int(size), dim, dtype, smallest, lams=np.size(lam), **others)
+
+    @property
+    def krylov_steps(self) -> float:
+        """Roughly the steps of one run, for a kernel of size 1."""
+        lam = float(np.nan_to_num(self.smallest_lam, nan=1e-4))
+        return 5 + 2 * lam ** -(0.25 if self.power == 2 else 0.4)
 
     @property
     def result_bytes(self) -> float:
@@ -98,7 +108,7 @@ class Solver(eqx.Module):
 
     # The rest serves solvers that stream or approximate.
 
-    def for_job(self, kernel: Kernel, box: checks.Box | None, job: Job) -> "Solver":
+    def for_job(self, kernel: Kernel, source: Source, box: checks.Box | None, job: Job) -> "Solver":
         """On the host: the solver that does this job, for a staged kernel and points in `box`."""
         return self
 
@@ -123,7 +133,13 @@ class Solver(eqx.Module):
         return False
 
     @property
+    def tolerance(self) -> float:
+        """The relative error that it may add, or 0 if it is exact."""
+        return 0.0
+
+    @property
     def approximation(self) -> "Approximation | None":
+        """After `set_up`."""
         return None
 
 
@@ -131,15 +147,24 @@ class Approximation(eqx.Module):
     """How to estimate the error of a solver that is not exact."""
 
     tol: float = eqx.field(static=True)
-    # The difference from this coarser solver's result is one part of the estimate.
+    # A coarser solver, which reads the same sums. Its difference is one part of the estimate.
     rival: Solver
 
+    @property
     @abc.abstractmethod
-    def missed_in_fitted(self, fit: Fit, size: Any, lams: Lams, power: int, residual: Lams) -> Lams:
-        """The other part, which both miss alike, in the root mean square of the fitted values."""
+    def share(self) -> Any:
+        """The error, as a fraction of that difference."""
 
     @abc.abstractmethod
-    def missed_in_error(
+    def in_fitted(self, fit: Fit, rival: Fit, data: Data, is_tikhonov: bool) -> Lams:
+        """The whole estimate for the fitted values, relative to their size."""
+
+    @abc.abstractmethod
+    def in_error(
         self, fit: Fit, size: Any, lams: Lams, power: int, noise: Any, error: Lams
     ) -> Lams:
-        """The same in the L2 error, given the root mean square of the noise."""
+        """What both solvers miss alike in the L2 error, given the noise's root mean square."""
+
+    @abc.abstractmethod
+    def at_centres(self, fit: Fit, size: Any, lams: Lams, power: int, residual: Lams) -> Lams:
+        """What they miss in the fit's value at a centre."""

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from numpy.polynomial import chebyshev, legendre
 
 from .._core.hardware import on_cpu
-from .._core.numerics import einsum, matmul
+from .._core.numerics import einsum, matmul, powers
 from .._core.transforms import split_rows
 from .._kernels.gram import Points
 
@@ -41,9 +41,9 @@ class Chebyshev(eqx.Module):
     def contains(self, x: Points) -> Bool[Array, " n"]:
         return ((x >= self.low[None]) & (x <= self.high[None])).all(1)
 
-    def quadrature(self, oversampling: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    def quadrature(self) -> tuple[np.ndarray, np.ndarray]:
         """Gauss nodes in the unit cube, and weights that sum to 1."""
-        rules = [legendre.leggauss(oversampling * order) for order in self.orders]
+        rules = [legendre.leggauss(order) for order in self.orders]
         starts = np.arange(self.panels)[:, None]
         axes = [((starts + (z + 1) / 2) / self.panels).ravel() for z, _ in rules]
         weights: np.ndarray = np.ones(1)
@@ -56,13 +56,11 @@ class Chebyshev(eqx.Module):
         x = self.low[None] + unit.astype(self.low.dtype) * (self.high - self.low)[None]
         return jnp.minimum(x, self.high[None])
 
-    def project(
-        self, values: Float[Array, "nodes functions"], oversampling: int = 1
-    ) -> Coefficients:
+    def project(self, values: Float[Array, "nodes functions"]) -> Coefficients:
         """The nearest series, in mean square, to functions given at the quadrature nodes."""
-        values = values.reshape(self.panels, *(oversampling * n for n in self.orders), -1)
+        values = values.reshape(self.panels, *self.orders, -1)
         for axis, order in enumerate(self.orders, 1):
-            z, w = legendre.leggauss(oversampling * order)
+            z, w = legendre.leggauss(order)
             fitter = np.linalg.pinv(np.sqrt(w)[:, None] * chebyshev.chebvander(z, order - 1))
             fitter = (fitter * np.sqrt(w)).astype(values.dtype)
             # As a batch of products. jax 0.10 cannot tile a transposed single one for a GPU.
@@ -90,7 +88,7 @@ class Chebyshev(eqx.Module):
             sums = einsum("an,bn->ab", _tensor_product([values, *leading]), last)
             return sums.reshape(len(values), 1, *orders)
         # Powers cost half as much, and lose nothing: on a short panel, high degrees weigh little.
-        terms = values.T[:, :, None] * _powers(z[0], orders[0])[:, None, :]
+        terms = values.T[:, :, None] * powers(z[0], np.arange(orders[0]))[:, None, :]
         sums = _sum_by_panel(terms.reshape(len(x), -1), panel, self.panels)
         sums = sums.reshape(self.panels, *terms.shape[1:])
         return einsum("pkb,ab->kpa", sums, _in_powers(orders[0]).astype(sums.dtype))
@@ -135,13 +133,6 @@ def _sum_by_panel(
     masks = jax.nn.one_hot(panel, panels, dtype=terms.dtype)
     # In pieces, since one product with so small a result could leave the device idle.
     return einsum("cnp,cnk->cpk", *(split_rows(a, 2048, "constant") for a in (masks, terms))).sum(0)
-
-
-def _powers(z: Float[Array, " n"], order: int) -> Float[Array, "n order"]:
-    degree, square, result = np.arange(order)[None], z[:, None], jnp.ones((), z.dtype)
-    for place in range((order - 1).bit_length()):
-        result, square = result * jnp.where(degree >> place & 1 == 1, square, 1), square**2
-    return result
 
 
 def _in_powers(order: int) -> np.ndarray:

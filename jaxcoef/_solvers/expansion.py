@@ -6,7 +6,6 @@ is given. So derivatives reach the kernel's parameters, and a changed kernel can
 """
 
 import math
-from functools import partial
 from typing import Literal
 
 import equinox as eqx
@@ -18,7 +17,6 @@ from jaxtyping import Array, Float
 
 from .._core import tolerances
 from .._core.checks import Box
-from .._core.hardware import tile_rows
 from .._core.numerics import einsum, matmul
 from .._core.transforms import map_rows
 from .._kernels.algebra import Kernel
@@ -34,7 +32,6 @@ MAX_RANK = 1536
 _PANEL_ORDER = 12
 _FIBRE_NODES = 1024
 _PROBES = 1024
-_OVERSAMPLING = 8
 
 
 class NotExpandableError(ValueError):
@@ -46,22 +43,18 @@ class Expansion(eqx.Module):
     # Orthonormal under the uniform law on the box.
     psi: Coefficients
     # A tight expansion is exact to rounding, or aims at the coefficients. A loose one serves the
-    # predictions at its lam. A rough one is judged by a coarser one, and not pair by pair.
-    kind: Literal["tight", "loose", "rough"] = eqx.field(static=True)
-
-    @property
-    def rough(self) -> bool:
-        return self.kind == "rough"
+    # predictions at its lam.
+    kind: Literal["tight", "loose"] = eqx.field(static=True)
 
     def factors(self, kernel: Kernel) -> ChebyshevFactors:
         unit, weights = self.basis.quadrature()
         nodes = self.basis.place(unit)
         psi = ChebyshevSeries(self.psi, self.basis)
         weighted = psi(nodes) * weights[:, None].astype(nodes.dtype)
-        integrals = matmul(_at_nodes(kernel, self.basis, self.rough), weighted)
+        integrals = matmul(_at_nodes(kernel, self.basis), weighted)
         phi = ChebyshevSeries(self.basis.project(integrals), self.basis)
         error, largest = _check(*lax.stop_gradient((kernel, phi, psi)))
-        return ChebyshevFactors(phi, psi, largest, error, self.rough)
+        return ChebyshevFactors(phi, psi, largest, error)
 
 
 def _check(kernel: Kernel, phi: ChebyshevSeries, psi: ChebyshevSeries) -> tuple[Array, Array]:
@@ -164,12 +157,6 @@ def expand_like(kernel: Kernel, expansion: Expansion, others: list[Expansion]) -
     return Expansion(basis, _directions(kernel, basis, rank=rank), expansion.kind)
 
 
-def expand_rough(kernel: Kernel, box: Box, dtype: np.dtype, rank: int) -> Expansion:
-    """The leading `rank` directions in one dimension, with one quadratic piece for each."""
-    basis = _basis(box, dtype, (3,), rank)
-    return Expansion(basis, _directions(kernel, basis, rank=rank, rough=True), "rough")
-
-
 factorize = jax.jit(Expansion.factors)
 _smallest_lam = jax.jit(ChebyshevFactors.smallest_lam, static_argnums=1)
 
@@ -208,11 +195,11 @@ def _both_ways(kernel: Kernel, lines: Array, others: Array) -> Array:
 
 
 def _directions(
-    kernel: Kernel, basis: Chebyshev, *, cutoff: float = 0, rank: int = 0, rough: bool = False
+    kernel: Kernel, basis: Chebyshev, *, cutoff: float = 0, rank: int = 0
 ) -> Coefficients:
     """The kernel's first `rank` right singular functions, or else those above `cutoff`."""
     root = np.sqrt(basis.quadrature()[1])
-    matrix = np.asarray(_at_nodes(kernel, basis, rough), float) * root * root[:, None]
+    matrix = np.asarray(_at_nodes(kernel, basis), float) * root * root[:, None]
     rng = np.random.default_rng(0)
     noise = 4 * np.finfo(basis.low.dtype).eps
     # A random sketch half as wide again as the rank finds it reliably.
@@ -232,17 +219,7 @@ def _directions(
 _project = jax.jit(Chebyshev.project)
 
 
-@partial(jax.jit, static_argnums=2)
-def _at_nodes(kernel: Kernel, basis: Chebyshev, rough: bool) -> Float[Array, "terms terms"]:
-    """The kernel on the basis's nodes. A rough one is first projected in its centre, since a node
-    on its kink would otherwise count for a whole interval."""
+@jax.jit
+def _at_nodes(kernel: Kernel, basis: Chebyshev) -> Float[Array, "terms terms"]:
     nodes = basis.place(basis.quadrature()[0])
-    if not rough:
-        return gram_matrix(kernel, nodes, nodes)
-    centres = by_coordinate(basis.place(basis.quadrature(_OVERSAMPLING)[0]))
-
-    def smoothed(tile: Array) -> Array:
-        coefficients = basis.project(gram_tile(kernel, tile, centres).T, _OVERSAMPLING)
-        return basis.evaluate(coefficients, nodes).T
-
-    return map_rows(smoothed, nodes, tile_rows(centres.size))
+    return gram_matrix(kernel, nodes, nodes)

@@ -59,10 +59,6 @@ class Factors(eqx.Module):
         return max(256, power_of_two(2 * tile_rows(max(self.row_length, 32) * lanes)))
 
 
-def _weighted_y(block: Data) -> Float[Array, "outputs n"]:
-    return (block.y if block.weights is None else block.y * block.weights[:, None]).T
-
-
 class ExactFactors(Factors):
     """A finite-rank kernel's own features. A point costs `rank**2`."""
 
@@ -78,7 +74,7 @@ class ExactFactors(Factors):
         squares = [einsum("nr,ns->rs", left, phi * block.row_weights[:, None])]
         if power == 2:
             squares.append(einsum("nr,ns->rs", psi, psi * block.centre_weights[:, None]))
-        return Sums(jnp.stack(squares), matmul(_weighted_y(block), left), jnp.zeros((), phi.dtype))
+        return Sums(jnp.stack(squares), matmul(block.weighted_y.T, left), jnp.zeros((), phi.dtype))
 
     def moments(self, means: Sums) -> Moments:
         left, right = means.squares
@@ -103,20 +99,16 @@ class ChebyshevFactors(Factors):
     # The kernel's largest value, and the largest difference from it that was found.
     largest: Float[Array, ""]
     difference: Float[Array, ""]
-    # Whether that difference is judged elsewhere, as an approximation.
-    is_rough: bool = eqx.field(static=True)
 
     @property
     def error(self) -> Float[Array, ""]:
         return self.difference + tolerances.EXPANSION_ROUNDING(self.largest.dtype) * self.largest
 
     def sums(self, block: Data, power: int) -> Sums:
-        basis, weights = self.phi.basis, [block.row_weights]
-        if block.weights is not None and not block.repeats:
-            weights.append(block.centre_weights)
+        basis = self.phi.basis
         return Sums(
-            basis.sums(block.x, jnp.stack(weights), squared=True),
-            basis.sums(block.x, _weighted_y(block), squared=False),
+            basis.sums(block.x, block.distinct_weights, squared=True),
+            basis.sums(block.x, block.weighted_y.T, squared=False),
             jnp.where(basis.contains(block.x), 0, block.counted).sum(),
         )
 
@@ -136,7 +128,7 @@ class ChebyshevFactors(Factors):
     def smallest_lam(self, power: int) -> Float[Array, ""]:
         # The floor of kernel ridge is the same for every solver, and its equation flags that.
         floor = tolerances.MOMENTS_FLOOR(self.largest.dtype) * self.largest**2 * (power == 2)
-        return jnp.maximum(self.disturbed_below(power) * (not self.is_rough), floor)
+        return jnp.maximum(self.disturbed_below(power), floor)
 
     def disturbed_below(self, power: int) -> Float[Array, ""]:
         """A kernel that is off by `error` moves predictions by `error / lam**(1 / power)`."""

@@ -15,9 +15,8 @@ from .._core.workarounds import rerun_if
 from .._kernels.algebra import Kernel
 from .._kernels.operator import Tiled
 from .._kernels.pairwise import Points
-from .series import Series, Shortcut
-
-Values = Float[Array, "n lams*outputs"]
+from .._sampling.source import Data, Sample
+from .series import Series, Shortcut, Values
 
 
 class Nodes(NamedTuple):
@@ -31,8 +30,10 @@ class Fit(eqx.Module):
     """Fitted functions, one for each `lam`. Call it on points of shape `(n, d)`."""
 
     status: Int[Array, " lams"]
-    # The root mean square of the coefficients, from a solver that approximates.
+    # From a solver that approximates, for each `lam`: the root mean square of `T` times the
+    # coefficients, or where those are read, a bound on the error of the fitted values.
     coef_size: Any = eqx.field(default=None, kw_only=True)
+    bound: Any = eqx.field(default=None, kw_only=True)
 
     @abc.abstractmethod
     def at(self, nodes: Nodes) -> Values: ...
@@ -60,10 +61,11 @@ class OverCentres(Fit):
         status: Array | None = None,
         series: Series | None = None,
         shortcut: Shortcut | None = None,
-        coef_size: Array | None = None,
+        bound: Array | None = None,
     ) -> None:
         self.kernel, self.centres, self.series, self.shortcut = kernel, centres, series, shortcut
-        self.coef, self.coef_size = coef.reshape(len(coef), -1, len(centres)), coef_size
+        self.coef = coef.reshape(len(coef), -1, len(centres))
+        self.coef_size, self.bound = None, bound
         self.status = jnp.zeros(len(coef), jnp.int8) if status is None else status
 
     def at(self, nodes: Nodes) -> Values:
@@ -73,7 +75,7 @@ class OverCentres(Fit):
 
         if self.series is None:
             return summed()
-        return _where_covered(self.series, nodes.points, summed)
+        return where_covered(self.series, nodes.points, summed)
 
 
 class InSeries(Fit):
@@ -90,7 +92,7 @@ class InSeries(Fit):
                 "nr,kr->nk", nodes.table, self.weights.reshape(-1, self.weights.shape[-1])
             )
         series, x = self.phi.combine(self.weights), nodes.points
-        return _where_covered(series, x, lambda: self.summed(x)) if self.summed else series(x)
+        return where_covered(series, x, lambda: self.summed(x)) if self.summed else series(x)
 
 
 class FromFunction(Fit):
@@ -112,6 +114,20 @@ class FromFunction(Fit):
         return map_rows(tile, nodes.points, tile_rows(self.row_length))
 
 
-def _where_covered(series: Series, x: Points, summed: Callable[[], Values]) -> Values:
+def where_covered(series: Series, x: Points, summed: Callable[[], Values]) -> Values:
     covered, fast = series.covers(x), series(x)
     return rerun_if(~covered, lambda: jnp.where(covered[:, None], fast, summed()), fast)
+
+
+def streamed_sum(
+    sample: Sample, coef: Callable[[Data], Values], height: int
+) -> Callable[[Points], Values]:
+    """The sum over the centres of a sample that is read again, given any block's coefficients."""
+
+    def summed(x: Points) -> Values:
+        def term(block: Data) -> Values:
+            return Tiled(sample.kernel, x, block.x).times(coef(block))
+
+        return sample.source.total(term, height, 0, sample.size, True)
+
+    return summed

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.hardware import on_cpu
+from .._core.hardware import on_cpu, power_of_two
 from .._core.numerics import matmul, nonzero
-from .._core.workarounds import any_in_batch
+from .._core.workarounds import any_in_batch, product_after_loop
 from .._kernels.operator import Vector
 from .derivative import Lams
 
@@ -90,7 +90,7 @@ def golub_kahan(
         )
 
         def finish() -> tuple[Array, Array]:
-            solutions = matmul(_projected_powers(state.triangle, count), state.basis)
+            solutions = product_after_loop(_projected_powers(state.triangle, count), state.basis)
             return length * solutions, ~is_open(state)
 
         if not later:
@@ -114,7 +114,7 @@ def _step(there_and_back: ThereAndBack, lam: Lams, state: _State) -> _State:
     basis = lax.dynamic_update_index_in_dim(state.basis, state.v, state.steps, 0)
     p, back = there_and_back(state.v, -state.scaled_u)
     b, over_b = _length(p)
-    v, a = next_direction(back * over_b - b * state.v, basis, state.steps + 1)
+    v, a, _ = next_direction(back * over_b - b * state.v, basis, state.steps + 1)
 
     damped = state.pending + lam
     diagonal = jnp.sqrt(damped + b**2)
@@ -131,22 +131,29 @@ def _step(there_and_back: ThereAndBack, lam: Lams, state: _State) -> _State:
     )
 
 
-def next_direction(vector: Vector, basis: Array, used: Array) -> tuple[Vector, Array]:
-    """The unit vector and the length of the part that is orthogonal to the rows of `basis`."""
-    # Chunks skip the rows that are still zero. A GPU waits for its host to count them, which pays
-    # only in a long run.
-    short, long = (32, 128) if on_cpu() else (256, 256)
-    rows = min(len(basis), short if len(basis) <= 256 else long)
+def next_direction(vector: Vector, basis: Array, used: Array) -> tuple[Array, ...]:
+    """The unit vector and the length of the part that is orthogonal to the rows of `basis`, and
+    the weights of those rows in the rest."""
+    # Chunks skip the rows that are still zero, and a CPU's stay in cache. A GPU waits for its host
+    # to count them, which pays only in a long run.
+    in_cache = min(32 if len(basis) <= 256 else 128, max(power_of_two(2**17 / len(vector)), 8))
+    rows = min(len(basis), in_cache if on_cpu() else 256)
     chunks = 1 if rows == len(basis) else -(-used // rows)
 
-    def remove(index: Array, vector: Vector) -> Vector:
-        chunk = lax.dynamic_slice_in_dim(basis, index % chunks * rows, rows)
-        return vector - matmul(matmul(chunk, vector), chunk)
+    def remove(index: Array, state: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
+        (vector, weights), start = state, index % chunks * rows
+        chunk = lax.dynamic_slice_in_dim(basis, start, rows)
+        found = matmul(chunk, vector)
+        total = found + lax.dynamic_slice_in_dim(weights, start, rows)
+        return vector - matmul(found, chunk), lax.dynamic_update_slice_in_dim(
+            weights, total, start, 0
+        )
 
     # One pass is not enough once the new direction is nearly spent.
-    vector = lax.fori_loop(0 * used if rows < len(basis) else 0, 2 * chunks, remove, vector)
+    first, weights = 0 * used if rows < len(basis) else 0, jnp.zeros_like(vector, shape=len(basis))
+    vector, weights = lax.fori_loop(first, 2 * chunks, remove, (vector, weights))
     length, inverse = _length(vector)
-    return vector * inverse, length
+    return vector * inverse, length, weights
 
 
 def substitute(pivots: Array, links: Array, values: Array, reverse: bool = False) -> Array:

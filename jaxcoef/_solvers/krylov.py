@@ -14,7 +14,8 @@ from .base import Job, Solver
 from .derivative import Lams
 from .fits import Fit
 from .golub_kahan import USUAL_STEPS
-from .krylov_systems import LANES, Forms, KrylovKernelRidge, KrylovRidge, capacity
+from .krylov_systems import Forms, KrylovKernelRidge, KrylovRidge
+from .runs import LANES, capacity
 from .skeleton import skeleton
 
 # From this size, passes over the matrix cost enough to look for low rank.
@@ -76,9 +77,7 @@ class Krylov(Solver):
         return numbers * job.dtype.itemsize + job.bytes_over_centres
 
     def seconds(self, job: Job) -> float:
-        lam = np.nan_to_num(job.smallest_lam, nan=1e-4)
-        steps = min(job.size, 5 + 2 * lam ** -(0.25 if job.power == 2 else 0.4))
-        steps *= -(-job.outputs // LANES)
+        steps = min(job.size, job.krylov_steps) * -(-job.outputs // LANES)
         evaluations = 1 if self._stores(job.size, job.dtype) else steps
         nanoseconds = evaluations * (0.6 + 0.03 * job.dim) + 0.2 * steps
         solving = hardware.seconds(job.size**2 * nanoseconds, job.dtype, gpu_gain=100)

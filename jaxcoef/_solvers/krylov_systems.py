@@ -6,14 +6,12 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array
 
 from .._core import hardware, tolerances
-from .._core.numerics import nonzero, poison
-from .._core.status import Status, first_failure, flag
-from .._core.transforms import map_lanes, map_rows
+from .._core.numerics import nonzero
+from .._core.status import first_failure
 from .._core.workarounds import any_in_batch
 from .._kernels.operator import Operator, Stored, Tiled, Vector
 from .arnoldi import arnoldi
@@ -21,17 +19,11 @@ from .derivative import Lams, Path, Powers
 from .golub_kahan import golub_kahan
 from .lanczos import lanczos
 from .ridge import KernelRidgeSystem, Ridge, effective_lam, probes
+from .runs import LANES, by_output, by_row, capacity
 
-# Right-hand sides that share each pass over the matrix.
-LANES = 8
 # From this size, passes over the matrix cost enough to look for symmetry.
 _SYMMETRY_PAYS = 1024
 _LANCZOS_STEPS = 160
-
-
-def capacity(max_steps: int, size: int, lanes: int, dtype: np.dtype) -> int:
-    affordable = hardware.memory() // (8 * lanes * size * dtype.itemsize)
-    return min(max_steps, size, max(affordable, 32))
 
 
 class Forms(eqx.Module):
@@ -99,7 +91,7 @@ class KrylovRidge(Ridge):
             )
 
         is_skew = self._is_skew(norm)
-        return _by_output(column, self.weighted_y(), status, norm, norm**2)
+        return by_output(column, self.weighted_y(), status, norm, norm**2)
 
     def _inverse(self, values: Path, lam: Lams) -> Path:
         norm, status = self.divisor(lam)
@@ -107,7 +99,7 @@ class KrylovRidge(Ridge):
         def run(g: Vector, *rule: Lams) -> tuple[Array, Array]:
             return self._golub_kahan(norm, g, None, rule, 1, values[..., 0].size)
 
-        return _by_row(run, values, lam / norm**2, status) / norm**2
+        return by_row(run, values, _stopping_rule(lam / norm**2, status)) / norm**2
 
     def _is_skew(self, norm: Array) -> Array:
         """Whether `A` differs from its transpose by more than rounding."""
@@ -148,7 +140,7 @@ class KrylovKernelRidge(KernelRidgeSystem):
         def column(u: Vector) -> tuple[Array, Array]:
             return arnoldi(lambda v: self.times(v) / norm, u, *rule, count, *limits)
 
-        powers, status = _by_output(column, b, status, norm, norm)
+        powers, status = by_output(column, b, status, norm, norm)
         near_pole = self.status(norm, effective_lam(lam, b, powers[0]))
         return powers, first_failure(status, near_pole)
 
@@ -159,7 +151,7 @@ class KrylovKernelRidge(KernelRidgeSystem):
         def run(g: Vector, mu: Lams, threshold: Lams) -> tuple[Array, Array]:
             return arnoldi(lambda v: times(v) / norm, g, mu, threshold, 1, *limits)
 
-        return _by_row(run, values, lam / norm, status) / norm
+        return by_row(run, values, _stopping_rule(lam / norm, status)) / norm
 
 
 def _stopping_rule(mu: Lams, status: Array) -> tuple[Lams, Lams]:
@@ -168,34 +160,3 @@ def _stopping_rule(mu: Lams, status: Array) -> tuple[Lams, Lams]:
     A threshold that ignored `mu` would stop early on a kernel with one dominant direction.
     """
     return mu, jnp.where(status == 0, tolerances.KRYLOV_STOP(mu.dtype) * mu / (1 + mu), jnp.inf)
-
-
-def _by_output(run: Callable, rows: Array, status: Array, first: Array, ratio: Array) -> Powers:
-    """A run from each row's direction. Its powers are divided by `first`, then by `ratio`."""
-    directions, lengths = map_lanes(_normalize, rows)
-    powers, converged = _in_lanes(run, directions)
-    order = jnp.arange(powers.shape[1], dtype=first.dtype).reshape(-1, 1, 1, 1)
-    powers = jnp.moveaxis(powers, 0, 2) * (lengths / first)[None, None, :, None] / ratio**order
-    return powers, first_failure(status, flag(~converged.all(0), Status.OUT_OF_STEPS))
-
-
-def _by_row(run: Callable, values: Path, mu: Lams, status: Array) -> Path:
-    """A run for each row at its own shift. The basis that was grown from `y` does not serve it."""
-
-    def row(g: Vector, *rule: Lams) -> Vector:
-        g, length = _normalize(g)
-        powers, converged = run(g, *rule)
-        return poison(powers[0, 0] * length, converged[0])
-
-    rule = (jnp.repeat(v, values.shape[1])[:, None] for v in _stopping_rule(mu, status))
-    return _in_lanes(row, values.reshape(-1, values.shape[-1]), *rule).reshape(values.shape)
-
-
-def _normalize(vector: Vector) -> tuple[Vector, Array]:
-    largest = nonzero(jnp.abs(vector).max())
-    length = jnp.linalg.norm(vector / largest)
-    return vector / largest / nonzero(length), length * largest
-
-
-def _in_lanes(function: Callable[..., Any], *arrays: Array) -> Any:
-    return map_rows(lambda tile: map_lanes(function, *tile), arrays, LANES)

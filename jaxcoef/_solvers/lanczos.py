@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._core.numerics import matmul, nonzero
-from .._core.workarounds import any_in_batch
+from .._core.workarounds import any_in_batch, product_after_loop
 from .._kernels.operator import Vector
 from .derivative import Lams
 from .golub_kahan import next_direction, substitute
@@ -52,7 +52,7 @@ def lanczos(
         basis = s.basis.at[s.steps].set(s.v)
         image = times(s.v)
         diagonal = matmul(image, s.v)
-        v, link = next_direction(image, basis, s.steps + 1)
+        v, link = next_direction(image, basis, s.steps + 1)[:2]
         pivot = lax.complex(diagonal + 0 * lam, -shift) - s.carried
         return _State(
             steps=s.steps + 1,
@@ -80,4 +80,4 @@ def lanczos(
     for _ in range(count - 1):
         forward = pivots * substitute(pivots, jnp.roll(links, 1, 0), powers[-1] * one[None])
         powers.append(substitute(pivots, links, forward, reverse=True).imag / shift[None])
-    return matmul(jnp.stack(powers).swapaxes(1, 2), end.basis), ~is_open(end)
+    return product_after_loop(jnp.stack(powers).swapaxes(1, 2), end.basis), ~is_open(end)

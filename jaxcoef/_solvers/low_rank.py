@@ -11,12 +11,13 @@ from .._core.checks import Box
 from .._core.function import stage
 from .._core.placement import on_device_of_data
 from .._kernels.algebra import Kernel, KernelLike, as_kernel
-from .._sampling.source import Given, Sample
+from .._sampling.source import Given, Sample, Source
 from .base import Job, Solver
 from .derivative import Lams
-from .expansion import NotExpandableError, expand_smooth
+from .expansion import MAX_DIM, NotExpandableError, expand_smooth
 from .fits import Fit
-from .projection import MAX_TERMS, OnProjection
+from .grid.resolution import MAX_CELLS, Survey
+from .grid.solver import OnGrid
 from .streamed import OnExpansion, OnOwnFeatures
 
 MAX_FEATURES = 4096
@@ -31,26 +32,29 @@ class LowRank(Solver):
     the result of `prepare` or of `solvers.choose`.
 
     Args:
-        tol: admits a rough kernel in one dimension, at this relative error. The error is estimated
-            by solving again with half the terms, and from what the terms leave out of the kernel.
+        tol: admits any other continuous kernel in up to three dimensions, on a grid of splines, at
+            this relative error. Every call estimates that error, and eager calls and drivers refine
+            the grid until it is met.
         box: `(low, high)`, each a number or one per dimension. By default, the range of `x` or
-            the support of the problem's marginals.
-        terms: with `tol`, the terms to start from. Eager calls and drivers double them as needed.
+            the support of the problem's marginals, or else a box that their draws seldom leave.
+        terms: with `tol`, the fewest cells of the grid. By default they follow from the kernel.
     """
 
     streams: ClassVar[bool] = True
     tol: float | None = eqx.field(static=True)
     box: tuple[tuple[float, ...], ...] | None = eqx.field(static=True)
-    terms: int = eqx.field(static=True)
+    terms: int | None = eqx.field(static=True)
     # What `prepare` or `choose` built.
     method: Solver | None = eqx.field(repr=False)
 
-    def __init__(self, *, tol: float | None = None, box: Any = None, terms: int = 128) -> None:
+    def __init__(
+        self, *, tol: float | None = None, box: Any = None, terms: int | None = None
+    ) -> None:
         self.tol = None if tol is None else checks.parameter("tol", tol, checks.POSITIVE)
         self.box = None if box is None else checks.box(box)
-        self.terms = checks.count("terms", terms, minimum=8)
-        if self.terms > MAX_TERMS:
-            raise ValueError(f"terms must be at most {MAX_TERMS}, got {terms}")
+        self.terms = None if terms is None else checks.count("terms", terms, minimum=8)
+        if (self.terms or 0) > MAX_CELLS:
+            raise ValueError(f"terms must be at most {MAX_CELLS}, got {terms}")
         self.method = None
 
     @on_device_of_data
@@ -64,12 +68,13 @@ class LowRank(Solver):
         checks.require("x", x, checks.FINITE)
         job = Job.of(len(x), x.shape[1], checks.working_dtype(x), checks.regularization("lam", lam))
         kernel = stage(as_kernel(kernel), job.dim, job.dtype)
-        return self.holding(self.for_job(kernel, Given(x, x, None, len(x)).box(), job))
+        source = Given(checks.cast(x, job.dtype), x, None, len(x))
+        return self.holding(self.for_job(kernel, source, Given(x, x, None, len(x)).box(), job))
 
     def holding(self, method: Solver) -> "LowRank":
         return eqx.tree_at(lambda s: s.method, self, method, is_leaf=lambda node: node is None)
 
-    def for_job(self, kernel: Kernel, box: Box | None, job: Job) -> Solver:
+    def for_job(self, kernel: Kernel, source: Source, box: Box | None, job: Job) -> Solver:
         if self.method:
             return self.method
         rank = kernel.rank(job.dim) or 0
@@ -88,20 +93,28 @@ class LowRank(Solver):
                 "LowRank needs a concrete kernel to build its expansion: pass the result of "
                 "LowRank().prepare(kernel, x, lam)"
             )
-        low, high = box
-        box = low, np.where(high > low, high, low + np.maximum(np.abs(low), 1) * 1e-3)
         try:
             with jax.core.eval_context():
-                return OnExpansion(expand_smooth(kernel, box, job))
+                return OnExpansion(expand_smooth(kernel, with_volume(box), job))
         except NotExpandableError as error:
             if own:
                 return own
-            if self.tol is None or job.dim > 1:
-                way = "; solvers.LowRank(tol=1e-3) approximates it" * (job.dim == 1)
+            if self.tol is None or job.dim > MAX_DIM:
+                way = "; solvers.LowRank(tol=1e-3) approximates it" * (job.dim <= MAX_DIM)
                 raise NotExpandableError(
                     f"LowRank cannot serve this kernel exactly: {error}{way}"
                 ) from None
-        return OnProjection.of(kernel, box, job.dtype, self.terms, self.tol)
+        survey = Survey.of(kernel, source, with_volume(box))
+        return OnGrid(survey.grid(job, self.tol, self.terms)[0], self.tol)
+
+    @property
+    def tolerance(self) -> float:
+        return self.method.tolerance if self.method else self.tol or 0.0
 
     def solve(self, sample: Sample, lams: Lams) -> Fit:
         raise TypeError("LowRank must first see the kernel; pass it as solver=, or call prepare")
+
+
+def with_volume(box: Box) -> Box:
+    low, high = box
+    return low, np.where(high > low, high, low + np.maximum(np.abs(low), 1) * 1e-3)

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -72,3 +72,9 @@ class Shortcut(eqx.Module):
     def series(
         self, kernel: Kernel, centres: Points, columns: Float[Array, "T functions"]
     ) -> Series | None: ...
+
+
+def only_if(holds: Array, series: Any) -> Series:
+    """The series on a box, or unless it `holds`, one that covers no point."""
+    low, high = series.basis.low, series.basis.high
+    return eqx.tree_at(lambda s: s.basis.high, series, jnp.where(holds, high, 2 * low - high))

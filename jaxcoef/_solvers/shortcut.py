@@ -4,8 +4,6 @@ A shortcut reads the kernel, the centres and the coefficients that it is given, 
 fields are changed or differentiated cannot give stale values.
 """
 
-from typing import Any
-
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -16,7 +14,7 @@ from .._kernels.gram import Points
 from .._sampling.source import Data, Given
 from .expansion import Expansion
 from .factors import ExactFactors, Factors
-from .series import ChebyshevSeries, Series, Shortcut
+from .series import ChebyshevSeries, Series, Shortcut, only_if
 
 Columns = Float[Array, "T functions"]
 
@@ -40,7 +38,7 @@ class Expanded(Shortcut):
     def series(self, kernel: Kernel, centres: Points, columns: Columns) -> Series:
         factors, basis = self.expansion.factors(kernel), self.expansion.basis
         holds = (factors.error <= 2 * self.error) & basis.contains(centres).all()
-        return _only_if(holds, _summed(factors, centres, columns))
+        return only_if(holds, _summed(factors, centres, columns))
 
 
 class Pickled(Shortcut):
@@ -57,15 +55,9 @@ class Pickled(Shortcut):
             return None
         picks = (self.columns[:1] == columns[:1].T).argmax(1)
         holds = same & ((columns == self.columns[:, picks]) | jnp.isnan(columns)).all()
-        return _only_if(
+        return only_if(
             holds, ChebyshevSeries(self.fitted.coefficients[:, picks], self.fitted.basis)
         )
-
-
-def _only_if(holds: Array, series: Any) -> ChebyshevSeries:
-    # A box that is inside out covers no point.
-    low, high = series.basis.low, series.basis.high
-    return eqx.tree_at(lambda s: s.basis.high, series, jnp.where(holds, high, 2 * low - high))
 
 
 def _summed(factors: Factors, centres: Points, columns: Columns) -> Series:

@@ -16,15 +16,14 @@ from .._core.numerics import matmul, poison
 from .._core.status import Status, first_failure, flag
 from .._core.workarounds import rerun_if
 from .._kernels.algebra import Kernel
-from .._kernels.operator import Tiled
 from .._kernels.pairwise import Points
 from .._sampling.source import Data, Sample, Source
 from .base import Job, Solver
 from .dense import Modes
 from .derivative import Lams, Path, solve
 from .expansion import Expansion, factorize
-from .factors import ChebyshevFactors, ExactFactors, Sums
-from .fits import Fit, InSeries, OverCentres, Values
+from .factors import ExactFactors, Sums
+from .fits import Fit, InSeries, OverCentres, Values, streamed_sum
 from .series import Shortcut
 from .shortcut import Expanded, OwnFeatures
 
@@ -69,10 +68,7 @@ class Streamed(Solver):
             series = self.factors.psi.combine(t / sample.size.astype(t.dtype))
             return series(data.x) * data.centre_weights[:, None]
 
-        weights, size = matmul(t, moments.right), None
-        if self.approximation:
-            size = jnp.sqrt(jnp.abs((t * weights).sum((1, 2)))) / sample.size.astype(t.dtype)
-        fit = self._fit(sample, lams, 2, status, weights, coef, size)
+        fit = self._fit(sample, lams, 2, status, matmul(t, moments.right), coef)
         if fallback := self.fallback:
             return rerun_if(
                 fit.status == Status.BELOW_EXPANSION, lambda: fallback.solve(sample, lams), fit
@@ -97,7 +93,6 @@ class Streamed(Solver):
         status: Array,
         weights: Path,
         coef: Callable,
-        size: Any = None,
     ) -> Fit:
         """`coef(data)` gives the coefficients of any rows of the sample."""
         phi, smallest = self.factors.phi, self.factors.smallest_lam(power)
@@ -110,19 +105,10 @@ class Streamed(Solver):
         if sample.wants_coef:
             data, series = sample.whole(), phi.combine(weights)
             columns = coef(data).T.reshape(*weights.shape[:2], -1)
-            return OverCentres(
-                sample.kernel, data.x, columns, status, series, self.shortcut(), size
-            )
+            return OverCentres(sample.kernel, data.x, columns, status, series, self.shortcut())
 
-        def summed(x: Points) -> Values:
-            def term(block: Data) -> Values:
-                return Tiled(sample.kernel, x, block.x).times(coef(block))
-
-            return sample.source.total(term, self.block_rows(1), 0, sample.size, True)
-
-        return InSeries(
-            status, phi, weights, summed if self.has_smooth_fits else None, coef_size=size
-        )
+        summed = streamed_sum(sample, coef, self.block_rows(1)) if self.has_smooth_fits else None
+        return InSeries(status, phi, weights, summed)
 
 
 class OnOwnFeatures(Streamed):
@@ -143,21 +129,18 @@ class OnOwnFeatures(Streamed):
         return self.fallback.memory(job) if self.fallback else _memory(1024, job.dtype)
 
 
-class Expanding(Streamed):
+class OnExpansion(Streamed):
+    """For a smooth kernel on a box."""
+
     expansion: Expansion
 
     @property
     def rank(self) -> int:
         return self.expansion.psi.shape[1]
 
-    def factorized(self, kernel: Kernel, source: Source) -> ChebyshevFactors:
-        low = self.expansion.basis.low
-        if (len(low), low.dtype) != (source.dim, source.dtype):
-            raise ValueError(
-                f"solver was prepared for {low.dtype} points of dimension {len(low)}, "
-                f"got {source.dtype} points of dimension {source.dim}"
-            )
-        return factorize(self.expansion, kernel)
+    def set_up(self, kernel: Kernel, source: Source) -> "OnExpansion":
+        source.require_like(self.expansion.basis.low)
+        return dataclasses.replace(self, factors=factorize(self.expansion, kernel))
 
     def shortcut(self) -> Shortcut:
         return Expanded(self.expansion, self.factors.error)
@@ -174,13 +157,6 @@ class Expanding(Streamed):
 
     def memory(self, job: Job) -> float:
         return _memory(math.prod(self.expansion.basis.orders), job.dtype)
-
-
-class OnExpansion(Expanding):
-    """For a smooth kernel on a box."""
-
-    def set_up(self, kernel: Kernel, source: Source) -> "OnExpansion":
-        return dataclasses.replace(self, factors=self.factorized(kernel, source))
 
 
 def _memory(terms: int, dtype: np.dtype) -> float:

@@ -8,11 +8,12 @@ atomically, and the folder is folded into the study at the end. Only process 0 t
 import contextlib
 import dataclasses
 import io
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
@@ -114,13 +115,24 @@ def _changes(record: storage.Record, wanted: Identity) -> list[str]:
     return differences(stored, wanted)
 
 
-def stored_lams(path: str | os.PathLike | None) -> np.ndarray:
-    """The grid of the study at this path, or an empty one."""
-    lams = np.zeros(0)
+class Begun(NamedTuple):
+    """What a study chose for itself when it began."""
+
+    lams: list[float]
+    # For each problem's estimators, the extras' among them, the kind of solver at each size.
+    kinds: list[list]
+
+
+def begun_at(path: str | os.PathLike | None) -> Begun | None:
+    found = None
     with hosts.together():
         if path is not None and jax.process_index() == 0 and Path(path).expanduser().exists():
-            lams = next(iter(storage.read(path).values())).lams[0]
-    return hosts.gather(lams)[0]
+            records = list(storage.read(path).values())
+            # Release 0.2 named only the solvers, none of which approximated unasked.
+            named = [["moments" if "LowRank" in s else "whole" for s in r.solvers] for r in records]
+            found = records[0].lams[0].tolist(), records[0].info.get("solver kinds", named)
+    found = json.loads(hosts.gather(json.dumps(found))[0])
+    return Begun(*found) if found else None
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 from .._core import hardware
+from .._core.workarounds import WITHOUT_HELPER_THREADS
 
 
 def slots(lanes: int) -> int:
@@ -45,14 +46,17 @@ def workers(bytes_each: float) -> int:
 
 
 def run_replicates(
-    batch: Callable[..., Any], arguments: Any, replicates: np.ndarray, lanes: int
+    batch: Callable[..., Any], arguments: Any, replicates: np.ndarray, lanes: int, workers: int
 ) -> Any:
     """`batch(arguments, numbers)` for up to `slots(lanes)` batches a device, as NumPy."""
     devices = local_devices()
     numbers = np.zeros((slots(lanes), len(devices) * lanes), np.uint32)
     used = -(-len(replicates) // numbers.shape[1])
     numbers[:used] = np.resize(replicates, numbers[:used].shape)
-    outputs = _run(batch, devices, arguments, numbers, used)
+    fills_cores = hardware.on_cpu() and workers * len(devices) >= cores()
+    outputs = (_run_on_one_core if fills_cores else _run_freely)(
+        batch, devices, arguments, numbers, used
+    )
     return jax.tree.map(
         lambda leaf: np.asarray(leaf).reshape(-1, *leaf.shape[2:])[: len(replicates)], outputs
     )
@@ -72,7 +76,6 @@ def in_slots(batch: Callable[..., Any], arguments: Any, numbers: jax.Array, used
     return lax.fori_loop(0, used, fill, empty)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
 def _run(
     batch: Callable[..., Any], devices: tuple, arguments: Any, numbers: jax.Array, used: int
 ) -> Any:
@@ -84,3 +87,7 @@ def _run(
     return jax.shard_map(
         on_one_device, mesh=mesh, in_specs=(whole, split, whole), out_specs=split, check_vma=False
     )(arguments, numbers, used)
+
+
+_run_freely = jax.jit(_run, static_argnums=(0, 1))
+_run_on_one_core = jax.jit(_run, static_argnums=(0, 1), compiler_options=WITHOUT_HELPER_THREADS)

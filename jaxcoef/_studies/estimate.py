@@ -39,7 +39,7 @@ class Estimate:
 
     @cached_property
     def stderr(self) -> np.ndarray:
-        """The standard error of `mean`, from the replicates and the quadrature together."""
+        """The standard error of `mean`, from the replicates, the quadrature and the solver."""
         if self.replicates < 2 or not self.finite_variance:
             return np.full_like(self.mean, np.nan)
         # In blocks, so as not to copy a large study.

@@ -10,15 +10,15 @@ import numpy as np
 from .._core import checks, tolerances
 from .._fitting.scale import lam_scale
 from .._sampling.problem import Problem, sample
-from .._solvers.base import Solver
 from . import hosts
 from .grid import make_grid
-from .plan import Arm, plan
+from .plan import Arm, Request, plan
 
 # The trial and the study have equally many values, so they share their compilation.
 _COLUMNS, _REPLICATES = 25, 8
 # Decades to keep on either side of the trial's best values.
 _MARGIN = 1.5
+_TRIAL_TOL = 2e-2
 # The longest that a replicate may take, by estimate, in a search below the first range.
 _QUICK_SECONDS = 30.0
 
@@ -35,12 +35,15 @@ def searched_lams(
     key: jax.Array,
     arms: list[Arm],
     sizes: Any,
-    solver: Solver | None,
-    dtype: np.dtype,
+    request: Request,
     max_seconds: float | None,
 ) -> np.ndarray:
     """One grid for all the arms and sizes. Each trial gets a quarter of `max_seconds`."""
-    options = {"dtype": dtype, "progress": False, "max_seconds": max_seconds and max_seconds / 4}
+    # A trial only has to find the best lam, which so small a change in the error does not move.
+    request = request._replace(tol=request.tol and max(request.tol, _TRIAL_TOL), needs_modes=False)
+    solver, dtype, tol, _ = request
+    options = {"solver": solver, "dtype": dtype, "tol": tol, "progress": False}
+    options["max_seconds"] = max_seconds and max_seconds / 4
 
     def best_between(low: float, high: float) -> np.ndarray:
         lams = np.logspace(low, high, _COLUMNS)
@@ -52,7 +55,7 @@ def searched_lams(
     def is_quick(low: float, high: float) -> bool:
         grid = make_grid(sizes, np.logspace(low, high, _COLUMNS))
         try:
-            plans = plan(arms, grid.sizes, grid.lams, solver, dtype, _REPLICATES)
+            plans = plan(arms, grid.sizes, grid.lams, request, _REPLICATES)
         except ValueError:
             return False
         pairs = (pair for methods in plans for pair in zip(methods, grid.sizes, strict=True))

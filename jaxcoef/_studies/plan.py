@@ -8,15 +8,19 @@ import numpy as np
 
 from .._core import checks
 from .._core.function import Function, is_opaque
+from .._core.status import Status
 from .._fitting.estimators import Estimator, with_solver
 from .._fitting.users_function import as_estimator
 from .._sampling.problem import Problem, require_problem, sample_size, staged
 from .._sampling.source import Drawn
-from .._solvers.auto import AutoSolver, share_one_shape
+from .._solvers.auto import AutoSolver, Kind, share_one_shape
 from .._solvers.base import Job, Solver
 from .._solvers.low_rank import LowRank
 
 FLOAT64 = np.dtype(np.float64)
+
+# For each size.
+Kinds = list[Kind | None]
 
 
 class Arm(NamedTuple):
@@ -44,25 +48,46 @@ class Method:
     def seconds(self, size: int, lams: np.ndarray) -> float:
         return self.solver.seconds(self.job(size, lams))
 
-    def after_failure(self, size: int, lams: np.ndarray, misses_tol: bool) -> "Method | None":
+    def after_failure(self, size: int, lams: np.ndarray, cause: Status) -> "Method | None":
         with checks.precision(self.dtype):
-            solver = self.auto.after_failure(self.solver, self.job(size, lams), misses_tol)
+            solver = self.auto.after_failure(self.solver, self.job(size, lams), cause)
         return dataclasses.replace(self, solver=solver) if solver else None
 
 
-def choose(problem: Problem, size: int, lam: Any, *, estimator: Any = None) -> Solver:
+class Request(NamedTuple):
+    """What a study asks of its solvers."""
+
+    solver: Solver | None
+    dtype: np.dtype
+    tol: float
+    needs_modes: bool = False
+
+    @classmethod
+    def of(cls, solver: Any, dtype: np.dtype, tol: Any, needs_modes: bool = False) -> "Request":
+        tol = checks.parameter("tol", tol, checks.NON_NEGATIVE)
+        if tol == 0 and getattr(solver, "tolerance", 0):
+            raise ValueError(f"tol=0 demands an exact solver, and {solver!r} has a tol of its own")
+        return cls(solver, dtype, tol, needs_modes)
+
+
+def choose(
+    problem: Problem, size: int, lam: Any, *, estimator: Any = None, tol: float = 1e-3
+) -> Solver:
     """The solver that `sweep` would use, in JAX's current dtype, to pass to a pure function.
 
     A `LowRank` comes prepared for this problem and estimator, and for every `lam` from the smallest
-    given.
+    given. It may approximate within `tol`, as in `sweep`.
     """
     lam = checks.regularization("lam", lam)
     if checks.is_traced(require_problem(problem), lam):
         raise TypeError("choose probes the kernel, so problem and lam must be concrete, not traced")
     sizes, lams = np.array([sample_size("size", size)]), np.reshape(np.asarray(lam), (1, -1))
     with jax.core.eval_context():
-        arm = Arm(problem, as_estimator(estimator))
-        [[method]] = plan([arm], sizes, lams, None, checks.default_dtype(), 1, widen=False)
+        arm, request = (
+            Arm(problem, as_estimator(estimator)),
+            Request.of(None, checks.default_dtype(), tol),
+        )
+        [[method]] = plan([arm], sizes, lams, request, 1, widen=False)
     return LowRank().holding(method.solver) if method.solver.streams else method.solver
 
 
@@ -70,38 +95,57 @@ def plan(
     arms: list[Arm],
     sizes: np.ndarray,
     lams: np.ndarray,
-    solver: Solver | None,
-    dtype: np.dtype,
+    request: Request,
     replicates: int,
+    begun: list[Kinds] | None = None,
     widen: bool = True,
 ) -> list[list[Method]]:
-    """A method for each arm and size. With `widen`, moments may leave float32 if they must."""
+    """A method for each arm and size. With `widen`, moments may leave float32 if they must.
 
-    def in_dtype(arm: Arm, dtype: np.dtype) -> tuple[Arm, AutoSolver]:
+    A study that has `begun` keeps the kind of solver that each arm had at each size.
+    """
+
+    def in_dtype(arm: Arm, dtype: np.dtype, kinds: Kinds) -> tuple[Arm, AutoSolver]:
         with checks.precision(dtype):
             # Tied to no device or mesh, whether its arrays are leaves or in closures.
             problem = jax.device_get(staged(jax.device_get(arm.problem), dtype))
             job = Job.of(sizes.max(), problem.dim, dtype, lams, nodes=problem.nodes, is_study=True)
-            job = job._replace(lams=lams.shape[1], replicates=replicates)
+            job = job._replace(
+                lams=lams.shape[1],
+                replicates=replicates,
+                tol=request.tol if kinds[0] is None else tol_of(kinds),
+                needs_modes=request.needs_modes,
+            )
             estimator, source = jax.device_get(arm.estimator), Drawn(None, problem, 0, dtype)
-            auto = with_solver(estimator, solver, problem.kernel, source, job)[1]
+            auto = with_solver(estimator, request.solver, problem.kernel, source, job)[1]
         return Arm(problem, arm.estimator), auto
 
-    options = [[in_dtype(arm, dtype)] for arm in arms]
-    for arm, found in zip(arms, options, strict=True):
-        if found[0][1].obstacle and widen and dtype != FLOAT64 and not _has_sampler(arm.problem):
-            found.append(in_dtype(arm, FLOAT64))
+    begun = begun or [[None] * len(sizes)] * len(arms)
+    options = [
+        [in_dtype(arm, request.dtype, kinds)] for arm, kinds in zip(arms, begun, strict=True)
+    ]
+    for arm, kinds, found in zip(arms, begun, options, strict=True):
+        is_narrow = request.dtype != FLOAT64 and not _has_sampler(arm.problem)
+        if found[0][1].obstacle and widen and is_narrow:
+            found.append(in_dtype(arm, FLOAT64, kinds))
     share_one_shape([found[-1][1] for found in options])
-    return [_by_size(found, sizes, lams) for found in options]
+    return [_by_size(*pair, sizes, lams) for pair in zip(options, begun, strict=True)]
 
 
-def _by_size(options: list[tuple[Arm, AutoSolver]], sizes: np.ndarray, lams: np.ndarray) -> list:
+def tol_of(kinds: Kinds) -> float:
+    return max([kind for kind in kinds if isinstance(kind, float)], default=0.0)
+
+
+def _by_size(
+    options: list[tuple[Arm, AutoSolver]], kinds: Kinds, sizes: np.ndarray, lams: np.ndarray
+) -> list:
     """The last option where it streams, and else the first. The largest size is refused first."""
     methods = {}
     for index in np.argsort(-sizes):
         for arm, auto in reversed(options):
             job = auto.job._replace(size=int(sizes[index]), smallest_lam=float(lams[index].min()))
-            methods[index] = method = Method(arm, auto, auto.choose(job))
+            with checks.precision(job.dtype):
+                methods[index] = method = Method(arm, auto, auto.choose(job, kinds[index]))
             if method.solver.streams:
                 break
         options[-1][1].admitted(method.solver, job)

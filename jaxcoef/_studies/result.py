@@ -55,7 +55,7 @@ class Sweep(Estimate):
     @property
     def quadrature_error(self) -> np.ndarray:
         """The standard error that the quadrature adds to `mean`."""
-        return self.systematic
+        return _quadrature_error(self.group_means, self.unresolved)
 
     @property
     def approximation(self) -> np.ndarray:
@@ -225,20 +225,24 @@ def as_record(study: Sweep) -> storage.Record:
     return storage.Record(**shared, extras=extras)
 
 
+def _quadrature_error(group_means: np.ndarray, unresolved: np.ndarray) -> np.ndarray:
+    return np.hypot(group_means.std(-1) / np.sqrt(max(group_means.shape[-1] - 1, 1)), unresolved)
+
+
 def sweep_of(record: storage.Record) -> Sweep:
-    groups = record.group_means.shape[-1]
-    spread = record.group_means.std(-1) / np.sqrt(max(groups - 1, 1))
-    quadrature, squares = np.hypot(spread, record.unresolved), record.info.get("squares", {})
+    quadrature = _quadrature_error(record.group_means, record.unresolved)
+    systematic = np.hypot(quadrature, record.refinement)
+    squares = record.info.get("squares", {})
 
     def extra(name: str, values: np.ndarray) -> Estimate:
         if name in squares:
             return Estimate(
-                values, squares[name], systematic=2 * record.errors.mean(0) * quadrature
+                values, squares[name], systematic=2 * record.errors.mean(0) * systematic
             )
-        return Estimate(values, record.finite_variance, systematic=np.zeros_like(quadrature))
+        return Estimate(values, record.finite_variance, systematic=np.zeros_like(systematic))
 
     fields: Any = record._asdict() | {"extras": {n: extra(n, v) for n, v in record.extras.items()}}
-    return Sweep(values=fields.pop("errors"), systematic=quadrature, **fields)
+    return Sweep(values=fields.pop("errors"), systematic=systematic, **fields)
 
 
 def _columns(extra: Estimate, kept: slice) -> Estimate:

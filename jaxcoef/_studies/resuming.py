@@ -8,7 +8,9 @@ import numpy as np
 from .._core import tolerances
 from .._core.function import is_opaque
 from . import hosts
+from .checkpoint import Begun
 from .identity import is_of_release_0_2
+from .plan import Kinds, Request, tol_of
 from .result import sweep_of
 from .runner import Runner
 from .storage import Records
@@ -43,3 +45,20 @@ def require_same_errors(
                     "this call gives; see CHANGELOG.md. It is left as it is; run the study again "
                     "at a new path"
                 )
+
+
+def kinds_to_keep(begun: Begun | None, arms: int, sizes: int) -> list[Kinds] | None:
+    """A file of another shape is refused later, by its identity."""
+    if begun is None or len(begun.kinds[0]) != sizes or arms % len(begun.kinds):
+        return None
+    # Release 0.2 recorded nothing for an estimator among the extras.
+    unknown = [["exact"] * sizes] * (arms // len(begun.kinds) - 1)
+    return [kinds for known in begun.kinds for kinds in (known, *unknown)]
+
+
+def require_tolerance(kinds: list[Kinds], request: Request, path: str | os.PathLike | None) -> None:
+    if not request.solver and (tol := max(map(tol_of, kinds))) > request.tol:
+        raise ValueError(
+            f"checkpoint {path} holds errors that are approximate within tol = {tol:g}, and this "
+            f"call asks for {request.tol:g}. It is left as it is; give this study a path of its own"
+        )

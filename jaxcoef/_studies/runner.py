@@ -14,7 +14,7 @@ from .._core.status import Status
 from .._montecarlo.crossings import require_slope
 from .._montecarlo.experiment import Experiment, rules_for
 from .._montecarlo.measure import by_distinct_names
-from .._solvers.auto import WORTH_RETRYING
+from .._solvers.auto import mendable
 from . import devices
 from .extras import Extras
 from .grid import Grid
@@ -46,6 +46,7 @@ class Runner:
         extras: Extras,
     ) -> None:
         self._key, self._grid, self._dtype, self._extras = key, grid, dtype, extras
+        self._replicates = replicates
         self._own = len(plans) - len(extras.estimators)
         self._experiments: dict[tuple, Experiment] = {}
         self._retries: dict[tuple, Stage | None] = {}
@@ -90,23 +91,22 @@ class Runner:
 
     def _retry(self, stage: Stage, arm: int, batch: Batch, numbers: np.ndarray) -> None:
         """Each replicate climbs on its own, so its result does not depend on its batch."""
-        failed = np.isin(batch.outcome.status, WORTH_RETRYING).any(2)
-        coarse = (batch.outcome.status == Status.ABOVE_TOLERANCE).any(2)
-        for (column, index), misses_tol in itertools.product(
-            enumerate(stage.indices), [True, False]
+        causes = mendable(batch.outcome.status).max(2)
+        for (column, index), cause in itertools.product(
+            enumerate(stage.indices), np.unique(causes[causes != 0]).tolist()
         ):
-            rows = np.flatnonzero((failed & (coarse == misses_tol))[:, column])
-            if rows.size and (retry := self._next(arm, stage.methods[arm], index, misses_tol)):
+            rows = np.flatnonzero(causes[:, column] == cause)
+            if rows.size and (retry := self._next(arm, stage.methods[arm], index, Status(cause))):
                 # A few failures do not repay a batch whose other lanes would repeat them.
                 few = 8 * len(rows) <= retry.lanes
                 again = self._run(replace(retry, lanes=1) if few else retry, numbers[rows])[arm]
                 for old, new in zip(jax.tree.leaves(batch), jax.tree.leaves(again), strict=True):
                     old[rows, column] = new[:, 0]
 
-    def _next(self, arm: int, tried: Method, index: int, misses_tol: bool) -> Stage | None:
-        if (known := (arm, id(tried.solver), index, misses_tol)) not in self._retries:
+    def _next(self, arm: int, tried: Method, index: int, cause: Status) -> Stage | None:
+        if (known := (arm, id(tried.solver), index, cause)) not in self._retries:
             size, lams = self._grid.sizes[index], self._grid.lams[index]
-            method = tried.after_failure(size, lams, misses_tol)
+            method = tried.after_failure(size, lams, cause)
             self._retries[known] = self._stage({arm: method}, [index]) if method else None
         return self._retries[known]
 
@@ -118,13 +118,14 @@ class Runner:
         with checks.precision(dtype := jobs[0][1].dtype):
             experiments = [self._experiment(arm, m, sizes, lams) for arm, m in methods.items()]
             arguments = jax.device_put((experiments, self._key, sizes, lams.astype(dtype)))
+        needed = sum(solver.memory(job) + job.result_bytes for solver, job in jobs)
         return Stage(
             methods,
             indices,
             Program(capacity, self._extras.slopes),
             arguments,
             max(min(solver.lanes(job) for solver, job in jobs) >> (len(jobs) - 1).bit_length(), 1),
-            devices.workers(sum(solver.memory(job) + job.result_bytes for solver, job in jobs)),
+            min(devices.workers(needed), self._replicates),
         )
 
     def _experiment(

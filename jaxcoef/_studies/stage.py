@@ -67,7 +67,9 @@ class Stage:
 
     def _call(self, numbers: np.ndarray) -> list[Outcome]:
         with checks.precision(next(iter(self.methods.values())).dtype):
-            return devices.run_replicates(self.program, self.arguments, numbers, self.lanes)
+            return devices.run_replicates(
+                self.program, self.arguments, numbers, self.lanes, self.workers
+            )
 
     def _shares(self, numbers: np.ndarray) -> list[np.ndarray]:
         if not len(numbers):

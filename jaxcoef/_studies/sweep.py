@@ -16,18 +16,19 @@ from .._core.placement import without_mesh
 from .._fitting.users_function import as_estimator
 from .._sampling.problem import Problem, require_problem
 from .._sampling.tails import has_finite_variance
+from .._solvers.auto import kind_of
 from .._solvers.base import Solver
 from . import hosts
-from .checkpoint import opened, stored_lams
+from .checkpoint import begun_at, opened
 from .collect import Goal, collect
 from .comparison import from_records
 from .extras import Extras
 from .grid import Grid, Lams, make_grid
 from .identity import differences, identity
 from .lam_search import searched_lams
-from .plan import Arm, plan
+from .plan import Arm, Request, plan
 from .records import defining_parts, info_of, record_of, report_failures
-from .resuming import require_comparable, require_same_errors
+from .resuming import kinds_to_keep, require_comparable, require_same_errors, require_tolerance
 from .runner import Batch, Runner
 from .storage import Records
 
@@ -42,6 +43,7 @@ def sweep(
     checkpoint: str | os.PathLike | None = None,
     progress: bool | None = None,
     solver: Solver | None = None,
+    tol: float = 1e-3,
     estimator: Any = None,
     dtype: Any = np.float64,
     slopes: bool = False,
@@ -67,6 +69,9 @@ def sweep(
         progress: whether to show a bar. By default, only on a terminal.
         solver: one of `jaxcoef.solvers`. By default, `LowRank` wherever it is safe and cheaper,
             and `Krylov` elsewhere.
+        tol: the relative error that the default solver may add to a replicate's error, where an
+            exact one would be much slower. It is estimated, reported and counted in `stderr`. With
+            0, every solver is exact.
         estimator: as in `fit`, or a dict of them to compare on samples that are drawn once.
         dtype: float64 or float32, whatever JAX's own setting is.
         slopes: also record the derivative in `lam`, as `extras["slope"]`.
@@ -88,6 +93,7 @@ def sweep(
     problems = _by_name("problem", problem, require_problem)
     estimators = _by_name("estimator", estimator, as_estimator)
     arms, recorded = _arms(problems, estimators), Extras.of(extras, slopes)
+    request = Request.of(solver, dtype, tol, any(m.needs_modes for m in recorded.measures.values()))
     replicates = checks.count("replicates", replicates)
     if rtol is not None:
         rtol = checks.parameter("rtol", rtol, checks.POSITIVE)
@@ -104,9 +110,12 @@ def sweep(
                 raise ValueError(
                     "rtol needs a standard error, and this noise has infinite variance"
                 )
-        if lams is None and not len(lams := stored_lams(checkpoint)):
-            trial = partial(sweep, key, problems, sizes, estimator=estimators, solver=solver)
-            lams = searched_lams(trial, key, list(arms.values()), sizes, solver, dtype, max_seconds)
+        begun = begun_at(checkpoint)
+        if lams is None and begun:
+            lams = np.array(begun.lams)
+        elif lams is None:
+            trial = partial(sweep, key, problems, sizes, estimator=estimators)
+            lams = searched_lams(trial, key, list(arms.values()), sizes, request, max_seconds)
         with hosts.together():
             grid = make_grid(sizes, lams)
             _require_room(replicates, len(arms) * grid.lams.size * (1 + slopes + len(extras)))
@@ -119,11 +128,14 @@ def sweep(
             share = 1 if stops_early else -(-replicates // jax.device_count())
             everyone = [*estimators.values(), *recorded.estimators.values()]
             pairs = [Arm(p, e) for p in problems.values() for e in everyone]
-            plans = iter(plan(pairs, grid.sizes, grid.lams, solver, dtype, share))
-        _require_one_study(key, parts, grid, replicates=replicates, rtol=rtol)
+            kept = kinds_to_keep(begun, len(pairs), len(grid.sizes))
+            plans = plan(pairs, grid.sizes, grid.lams, request, share, kept)
+            kinds = [[kind_of(method.solver) for method in methods] for methods in plans]
+            infos = {name: info | {"solver kinds": kinds} for name, info in infos.items()}
+        _require_one_study(key, parts, grid, replicates=replicates, rtol=rtol, tol=request.tol)
         runners = [
-            Runner(key, [next(plans) for _ in everyone], grid, dtype, replicates, recorded)
-            for _ in problems
+            Runner(key, plans[first : first + len(everyone)], grid, dtype, replicates, recorded)
+            for first in range(0, len(plans), len(everyone))
         ]
 
         def describe(batches: list[Batch]) -> Records:
@@ -135,6 +147,7 @@ def sweep(
         with opened(checkpoint, {name: info["identity"] for name, info in infos.items()}) as store:
             if store.found and not trust_checkpoint:
                 require_comparable(list(parts.values()), checkpoint)
+            require_tolerance(kept or [[]], request, checkpoint)
             require_same_errors(store.found, runners, checkpoint)
             records = collect(runners, describe, store, Goal(replicates, rtol, deadline), progress)
     report_failures(records)

@@ -69,6 +69,7 @@ def tune(
     parameters: Callable[[Any], Any] | None = None,
     steps: int = 60,
     solver: Solver | None = None,
+    tol: float = 1e-3,
     estimator: Any = None,
     dtype: Any = np.float64,
 ) -> Tuned:
@@ -78,7 +79,7 @@ def tune(
     the interpolant in `log(lam)`, which needs no further fit.
 
     Args:
-        key: as in `sweep`, like `problem`, `replicates`, `solver`, `estimator` and `dtype`.
+        key: as in `sweep`, like `problem`, `replicates`, `solver`, `tol`, `estimator` and `dtype`.
         size: the sample size.
         lam_range: by default, from `1e-9` (`1e-5` in float32) to `10` times `sup|k|**2`, or
             `sup|k|` for kernel ridge, or 1 for a function.
@@ -104,7 +105,7 @@ def tune(
         raise TypeError("tune takes one estimator; call it once for each")
     if parameters and as_estimator(estimator).kernel_for(problem.kernel) is not problem.kernel:
         raise ValueError("parameters tunes the problem's kernel, which this estimator does not use")
-    options = {"solver": solver, "estimator": estimator}
+    options = {"solver": solver, "tol": tol, "estimator": estimator}
 
     def best_lam(problem: Problem) -> Tuned:
         def errors(lams: np.ndarray) -> Sweep:
@@ -161,7 +162,7 @@ def _tune_lam(errors: Callable[[np.ndarray], Sweep], problem: Problem, log_range
     shift = (
         at_minimum(1).stderr.item() / at_minimum(2).mean.item() if is_smooth > at_edge else np.nan
     )
-    stderr = np.hypot(at_minimum(0).stderr.item(), study.quadrature_error[0, best])
+    stderr = np.hypot(at_minimum(0).stderr.item(), study.systematic[0, best])
     return Tuned(lam, error, float(lam * half * shift), float(stderr), at_edge, problem, history)
 
 
@@ -207,7 +208,9 @@ def _tune_kernel(
         # An expansion serves only nearby kernels, and costs a compilation when it changes.
         fixed = solver
         if size > 4096 and not solver:
-            fixed = choose(problem_with(now[0]), size, now[1], estimator=estimator)
+            fixed = choose(
+                problem_with(now[0]), size, now[1], estimator=estimator, tol=options["tol"]
+            )
         value, gradient = objective(point, fixed)
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((value, gradient))):
             break

@@ -1,7 +1,7 @@
 """The expected squared error given the points, in closed form."""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,8 @@ class NoiseAverage(Measure):
     It records "squared bias", "variance" and their sum, "squared error". These are squares: the
     root of the mean "squared error" is not the sweep's `mean`, and lies above it.
     """
+
+    needs_modes: ClassVar[bool] = True
 
     @property
     def name(self) -> str:

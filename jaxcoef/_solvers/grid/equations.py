@@ -1,0 +1,171 @@
+"""The equations of a fit on the grid. Nothing in them depends on the size of the sample.
+
+`K / T` is taken as `A = W C W' / T + nugget`. The `nugget` puts back what the projection leaves out
+of the kernel's diagonal, which matters once it nears `sqrt(lam)`.
+"""
+
+import abc
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from ..._core import hardware
+from ..._core.numerics import matmul, nonzero, safe_sqrt, underflow
+from ..._core.status import Status, first_failure, flag
+from ..._kernels.operator import Vector
+from ..arnoldi import arnoldi
+from ..derivative import Lams, Path, Powers, System
+from ..ridge import effective_lam
+from ..runs import LANES, by_output, by_row, capacity
+from .cores import Core
+from .splines import Banded
+
+MAX_STEPS = 1024
+
+
+class Means(NamedTuple):
+    """A sample's means: `W'W` by the rows' weights and by the centres', `W'y` and `y**2`."""
+
+    rows: Banded
+    centres: Banded
+    cross: Float[Array, "outputs terms"]
+    energy: Float[Array, " outputs"]
+
+
+class OnSplines(System):
+    """`(N + lam) t = b`, by one Arnoldi run for all `lam`."""
+
+    core: Core
+    nugget: Float[Array, ""]
+    means: Means
+    # Roughly the norm of `N`.
+    norm: Float[Array, ""]
+    # What the run may leave in the fitted values, relative to `y`; and the least `lam / norm`.
+    stop: float = eqx.field(static=True)
+    floor: float = eqx.field(static=True)
+
+    @abc.abstractmethod
+    def _threshold(self, mu: Lams) -> Lams:
+        """The relative residual that meets `stop`."""
+
+    def powers(self, lam: Lams, count: int) -> Powers:
+        b = self._right_sides()
+        status = self._status(lam, b)
+
+        def run(u: Vector) -> tuple[Array, Array]:
+            return self._arnoldi(self._times, u, *self._rule(lam, status), count, len(b))
+
+        return by_output(run, b, status, self.norm, self.norm)
+
+    def inverse(self, values: Path, lam: Lams) -> Path:
+        return self._inverse(self._times, values, lam)
+
+    def inverse_transposed(self, values: Path, lam: Lams) -> Path:
+        transposed = jax.linear_transpose(self._times, values[0, 0])
+        return self._inverse(lambda v: transposed(v)[0], values, lam)
+
+    def _inverse(self, times: Callable, values: Path, lam: Lams) -> Path:
+        def run(g: Vector, mu: Lams, threshold: Lams) -> tuple[Array, Array]:
+            return self._arnoldi(times, g, mu, threshold, 1, values[..., 0].size)
+
+        return by_row(run, values, self._rule(lam, self._status(lam, self.means.cross))) / self.norm
+
+    def _arnoldi(
+        self, times: Callable, u: Vector, mu: Lams, threshold: Lams, count: int, runs: int
+    ) -> tuple[Array, Array]:
+        steps = capacity(MAX_STEPS, len(u), min(runs, LANES), u.dtype)
+        stride = hardware.current().stride
+        return arnoldi(lambda v: times(v) / self.norm, u, mu, threshold, count, steps, stride)
+
+    def _times(self, v: Vector) -> Vector:
+        return -self.residual(v, None)
+
+    @abc.abstractmethod
+    def _right_sides(self) -> Float[Array, "outputs n"]: ...
+
+    def _rule(self, lam: Lams, status: Array) -> tuple[Lams, Lams]:
+        mu = lam / self.norm
+        return mu, jnp.where(status == 0, self._threshold(mu / (1 + mu)), jnp.inf)
+
+    def _status(self, lam: Lams, b: Array) -> Array:
+        return first_failure(
+            flag(~(jnp.isfinite(b).all() & jnp.isfinite(self.norm)), Status.NOT_FINITE),
+            flag(lam < underflow(lam.dtype), Status.BELOW_PRECISION),
+            flag(lam < self.floor * self.norm, Status.BELOW_EXPANSION),
+        )
+
+
+class GridRidge(OnSplines):
+    """`(A'A + lam) t = A'y`, where `t` is `T` times the coefficients.
+
+    `A` and `A'` keep the span of `W` and `y`. So a vector is held as its weights on the splines,
+    and then on each output in `units`.
+    """
+
+    @property
+    def units(self) -> Float[Array, " outputs"]:
+        """Those that give an output the length of the splines' weights for a like function."""
+        return lax.stop_gradient(nonzero(jnp.sqrt(self.means.energy * self.means.cross.shape[1])))
+
+    def split(self, t: Array) -> tuple[Array, Array]:
+        """The weights on the splines, and on the outputs themselves."""
+        z, rest = jnp.split(t, [self.means.cross.shape[1]], -1)
+        return z, rest / jnp.broadcast_to(self.units, rest.shape)
+
+    def residual(self, t: Vector, output: Array | None) -> Vector:
+        r = -self._product(self.core.times, self.means.centres, t)
+        if output is not None:
+            r += self._outputs()[output]
+        return self._product(self.core.transposed_times, self.means.rows, r)
+
+    def fitted(self, t: Path) -> tuple[Path, Lams]:
+        """The weights of the fitted functions on the splines, and the mean square of `t`."""
+        flat = t.reshape(-1, t.shape[-1])
+        moments = lax.map(lambda row: self._moments(self.means.centres, row), flat)
+        z, shares = self.split(flat)
+        of_y = matmul(z, self.means.cross.T) + shares * self.means.energy[None]
+        squares = (z * moments).sum(1) + (shares * of_y).sum(1)
+        weights = self.core.times(moments.T).T.reshape(*t.shape[:2], -1)
+        return weights, safe_sqrt(jnp.abs(squares.reshape(len(t), -1).sum(1)))
+
+    def _moments(self, gram: Banded, v: Vector) -> Vector:
+        """`W' v / T`."""
+        z, shares = self.split(v)
+        return gram.times(z) + matmul(shares, self.means.cross)
+
+    def _product(self, core: Callable[[Vector], Vector], gram: Banded, v: Vector) -> Vector:
+        return jnp.pad(core(self._moments(gram, v)), (0, len(self.units))) + self.nugget * v
+
+    def _outputs(self) -> Float[Array, "outputs n"]:
+        return jnp.hstack([jnp.zeros_like(self.means.cross), jnp.diag(self.units)])
+
+    def _right_sides(self) -> Array:
+        images = self.core.transposed_times(self.means.cross.T).T
+        return jnp.hstack([images, jnp.diag(self.nugget * self.units)])
+
+    def _threshold(self, mu: Lams) -> Lams:
+        # A residual moves the fitted values by at most itself over `2 sqrt(lam)`.
+        return 2 * self.stop * jnp.sqrt(mu)
+
+
+class GridKernelRidge(OnSplines):
+    """`(C W'W / T + nugget + lam) t = C W'y / T`, where `t` weighs the splines in the fit."""
+
+    def residual(self, t: Vector, output: Array | None) -> Vector:
+        moments = (0 if output is None else self.means.cross[output]) - self.means.rows.times(t)
+        return self.core.times(moments) - self.nugget * t
+
+    def powers(self, lam: Lams, count: int) -> Powers:
+        (powers, status), b = super().powers(lam, count), self._right_sides()
+        return powers, first_failure(status, self._status(effective_lam(lam, b, powers[0]), b))
+
+    def _right_sides(self) -> Array:
+        return self.core.times(self.means.cross.T).T
+
+    def _threshold(self, mu: Lams) -> Lams:
+        return self.stop * mu

@@ -1,0 +1,126 @@
+"""How far a fit on the grid is from the exact one.
+
+A grid with half the cells shows the effect of a spectrum that decays. It cannot show a spike that
+both grids miss alike, so the kernel itself is consulted too. Below, `E` is the kernel less its
+projection, and `t` is `T` times the coefficients.
+"""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from ..._core.hardware import tile_rows
+from ..._core.numerics import nonzero, norm
+from ..._kernels.algebra import Adjoint, Kernel
+from ..._kernels.operator import Tiled
+from ..._kernels.pairwise import Points
+from ..._sampling.source import Data, Given
+from ..base import Approximation
+from ..derivative import Lams
+from ..fits import Fit, Values
+
+_EXACT_ROWS, _COMPARED_ROWS = 128, 2**14
+# The largest of a million errors lies within this multiple of their root mean square.
+_PEAK = 8
+
+
+class Misfit(Approximation):
+    # Points all over the box, if the error must be small at each and not only in the mean.
+    everywhere: Points | None
+    # The size of `E` on the diagonal, and of the part of it that the nugget does not put back.
+    diagonal: Float[Array, ""]
+    uneven: Float[Array, ""]
+    # Off the diagonal: the mean square of `E`, and its mean size, which bounds its norm.
+    square: Float[Array, ""]
+    size: Float[Array, ""]
+    # The size of `E` over that of the coarser grid.
+    ratio: Float[Array, ""]
+    # What rounding and the stopping rule may leave, relative to the kernel and to `y`.
+    rounding: float = eqx.field(static=True)
+
+    @property
+    def share(self) -> Array:
+        """The changes to ever finer grids fall off at least as `E` does, and so add up to this."""
+        return jnp.clip(self.ratio / jnp.maximum(1 - self.ratio, 0.1), 0.25, 3)
+
+    def in_fitted(self, fit: Fit, rival: Fit, data: Data, is_tikhonov: bool) -> Lams:
+        some = data.spread(_COMPARED_ROWS)
+        if self.everywhere is not None:
+            change = _flat(jnp.abs(fit(self.everywhere) - rival(self.everywhere))).max(1)
+            largest = jnp.maximum(jnp.abs(data.y).max(), _flat(jnp.abs(fit(some.x))).max(1))
+            return (self.share * change + _PEAK * fit.bound) / nonzero(largest)
+        fitted = fit(some.x)
+        # Only the paper's estimator has a bound that nothing can amplify.
+        bound = fit.bound if is_tikhonov else fit.bound + _mean_size(fitted - rival(some.x), some)
+        return bound / nonzero(_mean_size(fitted, some))
+
+    def in_error(
+        self, fit: Fit, size: Array, lams: Lams, power: int, noise: Array, error: Lams
+    ) -> Lams:
+        size, residual = size.astype(lams.dtype), jnp.hypot(noise, error)
+        t, knee = (fit.coef_size, jnp.sqrt(lams)) if power == 2 else (residual / lams, lams)
+        # A spike that no grid resolves acts on smooth functions too, and so at first order.
+        stuck = self.size * jnp.clip((self.ratio - 0.7) / 0.2, 0, 1)
+        first_order = (stuck + self.uneven / size + self.rounding) * (t + error / (2 * knee))
+        # Each centre adds a bump of `E`, which new points meet at random.
+        t += (power == 2) * self.size * residual / lams
+        bumps = self.square * t**2 / size / nonzero(2 * error)
+        # The sample's own bumps act like a larger lam.
+        damping = self.square / (size * knee**2) * error / 4
+        return first_order + bumps + damping
+
+    def at_centres(self, fit: Fit, size: Array, lams: Lams, power: int, residual: Lams) -> Lams:
+        t = fit.coef_size if power == 2 else residual / lams
+        return 3 * self.diagonal * t / size.astype(lams.dtype)
+
+
+def bound_from_exact_rows(
+    kernel: Kernel, data: Data, t: Values, fitted: Values, nugget: Array, lams: Lams, power: int
+) -> Lams:
+    """A bound on the root mean square of the error in `fitted`, for any `t` whatever.
+
+    With `p = fitted + nugget t`, the exact fit differs from `p` by at most `|A t - p|`, and by the
+    residual `A'(y - p) - lam t` over `2 sqrt(lam)`. A few rows of `K` measure both in linear time.
+    """
+    kernel, data, t, fitted, nugget, lams = lax.stop_gradient(
+        (kernel, data, t, fitted, nugget, lams)
+    )
+    rows, size = data.places(_EXACT_ROWS), data.size.astype(t.dtype)
+    own = fitted + nugget * t
+
+    def mean_size(values: Values, weights: Array) -> Lams:
+        weighted = values * jnp.sqrt(weights[rows] / len(rows))[:, None]
+        return norm(_flat(weighted.reshape(len(rows), len(lams), -1).swapaxes(0, 1)))
+
+    image = exact_rows(kernel, data.x[rows], data.x, t * data.centre_weights[:, None]) / size
+    bound = mean_size(image - own[rows], data.row_weights)
+    bound += mean_size(nugget * t[rows], data.row_weights)
+    if power == 1:
+        return bound
+    residual = (jnp.tile(data.y, (1, len(lams))) - own) * data.row_weights[:, None]
+    back = exact_rows(Adjoint(kernel), data.x[rows], data.x, residual) / size
+    back -= t[rows] * jnp.repeat(lams, data.y.shape[1])[None]
+    return bound + mean_size(back, data.centre_weights) / (2 * jnp.sqrt(lams))
+
+
+def exact_rows(kernel: Kernel, x: Points, centres: Points, columns: Values) -> Values:
+    """`kernel(x, centres) @ columns` for a few points, in blocks of the many centres."""
+    source = Given(centres, columns, None, len(centres))
+    return source.total(
+        lambda block: Tiled(kernel, x, block.x).times(block.y),
+        tile_rows(2 * len(x)),
+        0,
+        len(centres),
+        True,
+    )
+
+
+def _flat(values: Array) -> Array:
+    return values.reshape(len(values), -1)
+
+
+def _mean_size(values: Array, data: Data) -> Lams:
+    """For each `lam`, the weighted root mean square over the rows, with the outputs together."""
+    shares = jnp.sqrt(data.row_weights / len(data.x))
+    return norm(_flat(values.reshape(len(values), len(shares), -1) * shares[None, :, None]))

@@ -1,0 +1,70 @@
+"""A kernel projected on a grid, and what that leaves out of the kernel itself."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ..._core.numerics import einsum
+from ..._kernels.algebra import Kernel
+from ..._kernels.gram import gram_matrix
+from ..._kernels.pairwise import Points
+from .cores import Core, Full, Toeplitz
+from .splines import Splines, SplineSeries
+
+_DIAGONAL_POINTS, _NORM_POINTS = 1024, 256
+
+
+class Grid(eqx.Module):
+    """What the host chooses. Compiled code projects whichever kernel it is given."""
+
+    splines: Splines
+    # Whether the kernel depends on `x - u` alone.
+    is_stationary: bool = eqx.field(static=True)
+
+    def core(self, kernel: Kernel) -> Core:
+        return (Toeplitz if self.is_stationary else Full)(kernel, self.splines)
+
+    def coarser(self) -> "Grid":
+        return Grid(self.splines.coarser(), self.is_stationary)
+
+
+class Projection(NamedTuple):
+    core: Core
+    # What the projection lacks on the diagonal, at some of the points.
+    lacking: Float[Array, " points"]
+    # The root mean square of the kernel.
+    size: Float[Array, ""]
+
+
+def project(kernel: Kernel, grid: Grid, x: Points) -> Projection:
+    core, some, few = grid.core(kernel), _spread(x, _DIAGONAL_POINTS), _spread(x, _NORM_POINTS)
+    indices, values = grid.splines.rows(some)
+    local = core.entries(indices[:, :, None], indices[:, None])
+    lacking = jax.vmap(kernel)(some, some) - einsum("na,nab,nb->n", values, local, values)
+    squares = jnp.square(gram_matrix(jax.lax.stop_gradient(kernel), few, few))
+    return Projection(core, lacking, jnp.sqrt(jax.lax.stop_gradient(squares.mean())))
+
+
+def off_diagonal(
+    kernel: Kernel, grid: Grid, core: Core, x: Points, count: int
+) -> tuple[Array, Array]:
+    """The mean square and the mean size of what is left out, in `count` rows of the matrix."""
+    splines = grid.splines
+    rows = _spread(np.arange(len(x)), count)
+    picks = splines.rows(x[rows]).transposed_times(jnp.eye(len(rows), dtype=x.dtype), splines.terms)
+    projected = SplineSeries(core.transposed_times(picks), splines)(x)
+    left_out = jnp.abs(gram_matrix(kernel, x[rows], x).T - projected)
+    left_out = left_out.at[rows, np.arange(len(rows))].set(0)
+    return jnp.square(left_out).mean(), left_out.mean()
+
+
+def probe_rows(splines: Splines) -> int:
+    return int(np.clip(2**23 // splines.terms, 32, 128))
+
+
+def _spread(array: Any, count: int) -> Any:
+    return array[:: max(len(array) // count, 1)][:count]

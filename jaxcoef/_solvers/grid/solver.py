@@ -1,0 +1,262 @@
+"""The solver that `LowRank(tol=...)` becomes for a kernel that has no exact expansion."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from ..._core import hardware, tolerances
+from ..._core.numerics import matmul, nonzero, norm, poison
+from ..._core.status import Status, first_failure, flag
+from ..._core.workarounds import one_at_a_time_on_cpu
+from ..._kernels.algebra import Kernel
+from ..._kernels.pairwise import Points
+from ..._sampling.source import Data, Sample, Source
+from ..base import Job, Solver
+from ..dense import Modes
+from ..derivative import Lams, Path, solve
+from ..fits import Fit, Nodes, OverCentres, Values, streamed_sum, where_covered
+from ..runs import LANES, capacity
+from .cores import pair_orders
+from .equations import MAX_STEPS, GridKernelRidge, GridRidge, Means
+from .estimate import Misfit, bound_from_exact_rows
+from .projection import Grid, Projection, off_diagonal, probe_rows, project
+from .shortcut import Gridded
+from .splines import CellSums, SplineSeries
+
+_PILOT_POINTS = 2**14
+
+
+class GridSums(NamedTuple):
+    squares: CellSums
+    cross: CellSums
+    energy: Float[Array, " outputs"]
+    outside: Float[Array, ""]
+
+
+class OnGrid(Solver):
+    streams: ClassVar[bool] = True
+    grid: Grid
+    tol: float = eqx.field(static=True)
+    # Whether `tol` holds at every point of the box, as it must where no one asked for it.
+    is_uniform: bool = eqx.field(static=True, default=False)
+    # After `set_up`.
+    projection: Projection | None = None
+    misfit: Misfit | None = None
+
+    @property
+    def name(self) -> str:
+        return "LowRank"
+
+    @property
+    def tolerance(self) -> float:
+        return self.tol
+
+    @property
+    def approximation(self) -> Misfit | None:
+        return self.misfit
+
+    @property
+    def has_smooth_fits(self) -> bool:
+        return True
+
+    def set_up(self, kernel: Kernel, source: Source) -> "OnGrid":
+        source.require_like(self.grid.splines.low)
+        return _set_up(self, kernel, source.pilot(_PILOT_POINTS).x)
+
+    def sums(self, block: Data, power: int) -> GridSums:
+        splines = self.grid.splines
+        return GridSums(
+            splines.sums(block.x, block.distinct_weights.T, 4),
+            splines.sums(block.x, block.weighted_y, 2),
+            (block.weighted_y * block.y).sum(0),
+            jnp.where(splines.contains(block.x), 0, block.counted).sum(),
+        )
+
+    def block_rows(self, lanes: int) -> int:
+        """Each block adds a whole table to the totals, so it needs many rows for each cell."""
+        rows = 16 * math.prod(self.grid.splines.cells), hardware.tile_rows(32 * lanes)
+        return hardware.power_of_two(max(min(rows[0], 2**18), rows[1]))
+
+    def tabulate(self, points: Points) -> Any:
+        rows = self.grid.splines.rows(points)
+        return rows._replace(values=poison(rows.values, self.grid.splines.contains(points)))
+
+    def solve(self, sample: Sample, lams: Lams) -> Fit:
+        system = self._system(GridRidge, sample, 2)
+        t, status = solve(system, lams)
+        weights, size = system.fitted(t)
+
+        def t_at(data: Data) -> Values:
+            z, shares = system.split(t)
+            return self._series(z)(data.x) + matmul(data.y, shares.reshape(-1, shares.shape[-1]).T)
+
+        return self._fit(sample, lams, 2, system.nugget, status, weights, t_at, size)
+
+    def kernel_ridge(self, sample: Sample, lams: Lams) -> Fit:
+        system = self._system(GridKernelRidge, sample, 1)
+        weights, status = solve(system, lams)
+
+        def t_at(data: Data) -> Values:
+            residual = jnp.tile(data.y, (1, len(lams))) - self._series(weights)(data.x)
+            shifts = jnp.repeat(lams + system.nugget, data.y.shape[1])
+            return residual * jnp.outer(data.row_weights / nonzero(data.centre_weights), 1 / shifts)
+
+        return self._fit(sample, lams, 1, system.nugget, status, weights, t_at)
+
+    def modes(self, clean: Sample, noisy: Sample) -> Modes:
+        """By an SVD of the matrix in an orthonormal basis of the splines' span."""
+        system, size = self._system(GridRidge, clean, 2), clean.size.astype(clean.source.dtype)
+        eye = jnp.eye(self.grid.splines.terms, dtype=size.dtype)
+        gram, weighted = (lax.map(self._means(s).rows.times, eye) for s in (clean, noisy))
+        h, vectors = one_at_a_time_on_cpu(jnp.linalg.eigh, jnp.nan_to_num(gram))
+        kept = h > 16 * jnp.finfo(h.dtype).eps * h[-1]
+        root, inverse = (vectors * jnp.where(kept, jnp.abs(h) ** p, 0)[None] for p in (0.5, -0.5))
+        images = system.core.times(root)
+        matrix = jnp.nan_to_num(matmul(root.T, images) + system.nugget * eye)
+        u, s, vt = one_at_a_time_on_cpu(jnp.linalg.svd, matrix)
+        series, left = self._series(matmul(images, vt.T * s[None]).T), matmul(inverse, u)
+        return Modes(
+            InSplines(jnp.zeros(len(s), jnp.int8), series),
+            s**2,
+            matmul(system.means.cross[0], left),
+            matmul(left.T, matmul(weighted, left)) / size,
+        )
+
+    def seconds(self, job: Job) -> float:
+        splines, dim = self.grid.splines, job.dim
+        terms, steps = splines.terms, min(job.krylov_steps, MAX_STEPS)
+        product = 12 * 2**dim * terms if self.grid.is_stationary else 0.5 * terms**2
+        step = job.power * (product + 0.5 * 5**dim * terms) + 0.6 * steps * terms
+        per_row = 50 + 5**dim + 3**dim * job.outputs
+        nanoseconds = 5e6 + per_row * job.size + 1.3 * steps * step * job.outputs
+        nanoseconds += job.needs_modes * 0.5 * terms**3
+        if not job.nodes:
+            # A single fit bears its own check, and its own projection.
+            values = (
+                2e7
+                if self.grid.is_stationary
+                else terms**2 * math.prod(pair_orders(splines.cells)) ** dim
+            )
+            nanoseconds += 2 * values + job.size * (400 + 30 * job.lams * job.outputs)
+        return hardware.seconds(nanoseconds, job.dtype, gpu_gain=30)
+
+    def memory(self, job: Job) -> float:
+        terms, lanes = self.grid.splines.terms, min(job.outputs, LANES)
+        columns = job.lams * job.outputs
+        numbers = 6 * (5**job.dim + 3**job.dim * job.outputs) + (4 + 2**job.dim) * columns
+        numbers += 1.3 * lanes * capacity(MAX_STEPS, terms, lanes, job.dtype)
+        numbers += terms * (8 * job.needs_modes + 2 * (not self.grid.is_stationary))
+        rows = (not job.nodes) * 5.0 * job.size * columns
+        return (numbers * terms + rows + 3 * MAX_STEPS**2) * job.dtype.itemsize
+
+    def _means(self, sample: Sample) -> Means:
+        splines, sums = self.grid.splines, sample.sums
+        size = sample.size.astype(sums.energy.dtype)
+        grams = splines.gram(sums.squares / size)
+        return Means(grams[0], grams[-1], splines.cross(sums.cross / size), sums.energy / size)
+
+    def _system(self, kind: Any, sample: Sample, power: int) -> Any:
+        assert self.projection
+        (core, lacking, size), means = self.projection, self._means(sample)
+        # Weights take `y` out of the span that the nugget keeps.
+        nugget = lacking.mean() / sample.size.astype(size.dtype) * (not sample.source.has_weights)
+        # The splines add up to 1, so these are the mean weights.
+        weights = [lax.stop_gradient(gram.bands.sum()) for gram in (means.rows, means.centres)]
+        scale = nonzero(size**power * math.prod(weights[:power]))
+        return kind(core, nugget, means, scale, _stop(self.tol, size.dtype), self.floor(size.dtype))
+
+    def floor(self, dtype: np.dtype) -> float:
+        """The least `lam` over the matrix's squared norm, at which rounding is well below `tol`."""
+        eased = min(1e-6 / self.tol, 1) if dtype.itemsize == 8 else 1
+        return tolerances.MOMENTS_FLOOR(dtype) * max(eased, 1e-2)
+
+    def _series(self, weights: Path) -> SplineSeries:
+        return SplineSeries(weights.reshape(-1, weights.shape[-1]).T, self.grid.splines)
+
+    def _fit(
+        self,
+        sample: Sample,
+        lams: Lams,
+        power: int,
+        nugget: Array,
+        status: Array,
+        weights: Path,
+        t_at: Callable[[Data], Values],
+        size: Any = None,
+    ) -> Fit:
+        """`t_at(data)` gives `T` times the coefficients of any rows, before a repeat's weight."""
+        is_outside = (sample.sums.outside > 0) & (status != Status.NOT_FINITE)
+        status, series = (
+            first_failure(flag(is_outside, Status.OUTSIDE_BOX), status),
+            self._series(weights),
+        )
+
+        def coef(data: Data, t: Values) -> Values:
+            return t * (data.centre_weights / sample.size.astype(t.dtype))[:, None]
+
+        if not sample.wants_coef:
+            summed = streamed_sum(sample, lambda block: coef(block, t_at(block)), 4096)
+            return InSplines(status, series, summed, coef_size=size)
+        data = sample.whole()
+        t = t_at(data)
+        bound = bound_from_exact_rows(sample.kernel, data, t, series(data.x), nugget, lams, power)
+        columns = coef(data, t).T.reshape(*weights.shape[:2], -1)
+        shortcut = Gridded(self.grid, self.tol)
+        return OverCentres(sample.kernel, data.x, columns, status, series, shortcut, bound)
+
+
+class InSplines(Fit):
+    """Functions on the grid, from a sample that was not kept."""
+
+    series: SplineSeries
+    # The sum over the centres, for points outside the box.
+    summed: Any = eqx.field(static=True, default=None)
+
+    def at(self, nodes: Nodes) -> Values:
+        if nodes.table is not None:
+            return nodes.table.times(self.series.coefficients)
+        return where_covered(self.series, nodes.points, lambda: self.summed(nodes.points))
+
+
+def _stop(tol: float, dtype: np.dtype) -> float:
+    """A study's `tol` is relative to an error, which may be far smaller than `y`."""
+    return max(min(1e-5 * tol, 1e-8), 1e-10) if dtype.itemsize == 8 else 1e-6
+
+
+@jax.jit
+def _set_up(solver: OnGrid, kernel: Kernel, x: Points) -> OnGrid:
+    splines, x = solver.grid.splines, lax.stop_gradient(x)
+    x = jnp.clip(x, splines.low[None], splines.high[None])
+    grids = solver.grid, solver.grid.coarser()
+    fine, coarse = project(kernel, grids[0], x), project(lax.stop_gradient(kernel), grids[1], x)
+    kernel, fixed = lax.stop_gradient((kernel, fine))
+    (square, size), (coarse_square, _) = (
+        off_diagonal(kernel, grid, projection.core, x, probe_rows(splines))
+        for grid, projection in zip(grids, (fixed, coarse), strict=True)
+    )
+    diagonal = norm(fixed.lacking) / len(fixed.lacking) ** 0.5
+    # The part that varies within a cell differs between the grids, and acts only at second order.
+    first, second = (p.lacking - p.lacking.mean() for p in (fixed, coarse))
+    uneven = jnp.sqrt(jnp.abs((first * second).mean()) / 2 + jnp.square(first).mean() / len(first))
+    # A spike that no pair has met covers no more than the share of one pair.
+    unmet = diagonal / (len(x) * probe_rows(splines))
+    misfit = Misfit(
+        tol=solver.tol,
+        rival=dataclasses.replace(solver, grid=grids[1], projection=coarse),
+        everywhere=splines.knots() if solver.is_uniform else None,
+        diagonal=diagonal,
+        uneven=uneven,
+        square=square + diagonal * unmet,
+        size=size,
+        ratio=jnp.sqrt(square / nonzero(coarse_square)),
+        rounding=float(np.finfo(x.dtype).eps),
+    )
+    return dataclasses.replace(solver, projection=fine, misfit=misfit)
