@@ -18,17 +18,23 @@ import numpy as np
 import jaxcoef as jc
 from jaxcoef import kernels as k
 from jaxcoef import marginals as m
+from jaxcoef._sampling.problem import staged
+from jaxcoef._sampling.source import Drawn
+from jaxcoef._solvers.grid.projection import Grid
+from jaxcoef._solvers.grid.solver import OnGrid
+from jaxcoef._solvers.grid.splines import Splines
 from jaxcoef.solvers import Krylov, LowRank
 
-LARGEST, FITTED = 3000, 1500
+LARGEST, FITTED, FLOAT = 3000, 1000, np.dtype(float)
 # The range of `tol` that is judged.
 LEAST, MOST = 1e-5, 3e-2
-CELLS = {1: (64, 512), 2: (16**2, 48**2), 3: (8**3, 16**3)}
+# Along each axis, for a coarse grid and for a usual one.
+CELLS = {1: (64, 512), 2: (16, 48), 3: (8, 16)}
 MARGINALS = "uniform", "crowded", "sphere", "normal", "ties"
 
 
 class Structure(NamedTuple):
-    """What a case compiles for. All else differs only in its numbers, or in its grid's shape."""
+    """What a case compiles for. All else differs only in its numbers."""
 
     dim: int
     is_stationary: bool
@@ -42,8 +48,13 @@ class Case:
             return np.exp(rng.uniform(np.log(low), np.log(high), shape))
 
         dim, kind = int(rng.choice([1, 1, 2, 2, 3])), rng.choice(3, p=[0.65, 0.25, 0.1])
-        is_usual = rng.random() < 0.7 and (kind != 1 or dim < 3)
-        self.structure = Structure(dim, bool(kind != 1), bool(kind == 2), CELLS[dim][int(is_usual)])
+        is_usual = kind == 2 or (rng.random() < 0.7 and (kind == 0 or dim < 3))
+        self.structure = Structure(
+            dim,
+            bool(kind != 1),
+            bool(kind == 2),
+            32 if (dim, kind) == (2, 1) else CELLS[dim][int(is_usual)],
+        )
         self.seed, self.size = int(rng.integers(2**31)), int(logarithmic(100, LARGEST))
         self.lams = logarithmic(1e-9, 1e-8) * 10.0 ** np.arange(8) * (100 if kind == 2 else 1)
         self.noise, self.wave = logarithmic(1e-3, 1), rng.uniform(1, 12)
@@ -53,7 +64,8 @@ class Case:
         self.widths = np.append(logarithmic(0.1, 1, 5) * dim**0.5, logarithmic(1e-5, 3e-2))
         self.exponent, self.tilt = rng.uniform(0.2, 1.5), rng.uniform(0.3, 1) * (kind == 1)
         self.shift = rng.uniform(-0.1, 0.1, dim) * (rng.random() < 0.3)
-        self.marginal, self.drift = rng.choice(MARGINALS), rng.choice([0.5, 0.99])
+        self.marginal = rng.choice(MARGINALS, p=[0.3, 0.25, 0.2, 0.2, 0.05])
+        self.drift = rng.choice([0.5, 0.99])
         self.sides = np.where(np.arange(dim) > 0, rng.choice([1, 1, 1, 0.1]), 1.0)
 
     def problem(self):
@@ -86,7 +98,10 @@ class Case:
         """True and estimated relative errors, by entry point."""
         problem, key = self.problem(), jax.random.key(self.seed)
         options = {"estimator": jc.estimators.KernelRidge() if self.structure.is_ridge else None}
-        grid, sizes = LowRank(tol=1e6, terms=self.structure.cells), [self.size, LARGEST]
+        (dim, is_stationary, _, cells), sizes = self.structure, [self.size, LARGEST]
+        box = Drawn(None, staged(problem, FLOAT), 0, FLOAT).likely_box()
+        # Nothing is flagged at such a tolerance, so every estimate can be read.
+        grid = LowRank().holding(OnGrid(Grid(Splines(*box, (cells,) * dim), is_stationary), 1e30))
         rough, exact = (
             jc.sweep(key, problem, sizes, self.lams, 1, solver=solver, **options)
             for solver in (grid, Krylov())
@@ -116,8 +131,6 @@ def run(cases=200, seed=0, part=0, parts=1):
                 ratios[entry] += judged.tolist()
                 if (judged > 2).any():
                     print(f"case {number}, {structure}, {entry}: {judged.max():.1f}", flush=True)
-        # Each program holds memory maps, of which a process may have only so many.
-        jax.clear_caches()
     return ratios
 
 

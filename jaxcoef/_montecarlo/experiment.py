@@ -109,7 +109,8 @@ class Experiment(eqx.Module):
 
         def by(solver: Solver, rival: "Experiment | None") -> "Experiment":
             nodes = nodes_for(solver, *(rule.points for rule in rules))
-            return cls(problem, estimator, solver, rules, nodes, pilot, rival, {})
+            status = _with_coverage(pilot[0], nodes) if solver.streams else pilot[0]
+            return cls(problem, estimator, solver, rules, nodes, (status, pilot[1]), rival, {})
 
         return by(solver, by(solver.approximation.rival, None) if solver.approximation else None)
 
@@ -199,6 +200,13 @@ def rules_for(problem: Problem, solver: Solver, dtype: np.dtype) -> Rules:
 def nodes_for(solver: Solver, *points: Array) -> list[Nodes]:
     tables = _tables(solver, points) if solver.streams else [None] * len(points)
     return list(map(Nodes, points, tables))
+
+
+@jax.jit
+def _with_coverage(status: Array, nodes: list[Nodes]) -> Array:
+    """A table is NaN at a point that its solver's box does not hold."""
+    is_lost = [jnp.isnan(leaf).any() for each in nodes for leaf in jax.tree.leaves(each.table)]
+    return first_failure(status, flag(jnp.array(is_lost, bool).any(), Status.OUTSIDE_BOX))
 
 
 @jax.jit

@@ -234,14 +234,14 @@ class Drawn(Source):
             law = self.problem.marginal.settled()
             x = np.asarray(self.pilot(2**16).x)
             low, inner_low, inner_high, high = np.quantile(x, [0, 1e-3, 1 - 1e-3, 1], axis=0)
-            margin = (high - low) / 50
-            ends = [3 * low - 2 * inner_low - margin, 3 * high - 2 * inner_high + margin]
+            ends = [3 * low - 2 * inner_low, 3 * high - 2 * inner_high]
             if isinstance(law, CubeImage):
                 # The nodes that measure an error reach that far.
                 unit = np.indices((3,) * self.dim, self.dtype).reshape(self.dim, -1).T / 2
                 ends += list(np.asarray(jax.vmap(law.transform)(inside_unit(unit))))
         finite = np.where(np.isfinite(ends), ends, np.nan).astype(self.dtype)
-        box = np.fmin.reduce(finite), np.fmax.reduce(finite)
+        low, high = np.fmin.reduce(finite), np.fmax.reduce(finite)
+        box = low - (high - low) / 100, high + (high - low) / 100
         return box if np.isfinite(box).all() else None
 
     def pilot(self, count: int) -> Data:
