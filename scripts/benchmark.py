@@ -8,7 +8,7 @@ With --write, the rows of those sections replace theirs in docs/benchmarks.md an
 import argparse
 
 import jax
-from benchmarks import derivatives, estimator, fits, large, report, sweeps, tools
+from benchmarks import derivatives, estimator, fits, grids, large, report, sweeps, tools
 
 SECTIONS = {
     "hardware": tools.hardware,
@@ -16,6 +16,7 @@ SECTIONS = {
     "cells": fits.cells,
     "interfaces": fits.interfaces,
     "sweeps": sweeps.sweeps,
+    "grids": grids.grids,
     "drivers": sweeps.drivers,
     "estimator": estimator.estimator,
     "large": large.large,

@@ -73,7 +73,7 @@ class Case:
         parts = [k.Laplace(widths[0]), k.Holder(self.exponent, widths[1])]
         parts += [k.Epanechnikov(widths[2]), k.TruncatedL1(widths[3])]
         parts += [k.Gaussian(widths[4]), k.Laplace(widths[5])]
-        which = np.array([name == self.marginal for name in MARGINALS])
+        which = np.array([name == self.marginal for name in MARGINALS], float)
 
         def kernel(x, u):
             total = sum(w * part(x, u + self.shift) for w, part in zip(weights, parts, strict=True))
@@ -83,7 +83,7 @@ class Case:
             z = jax.scipy.special.ndtri(unit)
             sphere = 0.5 + 0.5 * z / jnp.linalg.norm(z) if dim > 1 else jnp.sin(3 * unit) ** 2
             ties = jnp.floor(unit * 23) / 23
-            return jnp.select(which, [unit, unit**4, sphere, 0.5 + 0.1 * z, ties]) * self.sides
+            return which @ jnp.stack([unit, unit**4, sphere, 0.5 + 0.1 * z, ties]) * self.sides
 
         def target(x):
             return jnp.sin(self.wave * x[0]) + jnp.abs(x[-1] - 0.3)

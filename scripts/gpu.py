@@ -19,17 +19,18 @@ ROOT = Path(__file__).resolve().parents[1]
 TOTAL_SECONDS = 530
 # Most valuable first, each with its seconds. Time that a section leaves goes to the next.
 SECTIONS = {
-    "check": 240,
+    "check": 220,
     "smooth": 55,
-    "rough": 70,
+    "rough": 60,
     "small": 25,
     "long": 35,
-    "plane": 35,
-    "matrix-free": 70,
+    "plane": 75,
+    "matrix-free": 60,
 }
 DEVICE_TESTS = [
     "fit",
     "low_rank",
+    "grid",
     "derivatives",
     "errors",
     "sweep",

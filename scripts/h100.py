@@ -19,10 +19,12 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from benchmarks.tools import LAMS, rough, smooth
+from benchmarks.tools import LAMS, laplace, rough, smooth, tilted
 
 import jaxcoef as jc
 from jaxcoef._core import checks, hardware
+from jaxcoef._core.function import stage
+from jaxcoef._kernels.algebra import as_kernel
 from jaxcoef._solvers.base import Job
 from jaxcoef._studies import devices, grid, plan, runner
 from jaxcoef._studies.extras import Extras
@@ -66,31 +68,34 @@ def fit(work, size, solver, lams=LAMS, gradient=False):
     job = Job(size, work.dim, dtype, lams.min(), lams=len(lams))
     if isinstance(solver, LowRank):
         solver = solver.prepare(work.builtin, np.outer([0, 1], np.ones(work.dim)), lams)
-    memory = solver.for_job(work.builtin, None, job).memory(job)
+    memory = solver.for_job(work.builtin, None, None, job).memory(job)
 
     def coef(kernel, x, y):
         return jc.fit(kernel, x, y, lams, solver=solver).coef
 
     function = jax.grad(lambda *arguments: coef(*arguments).std()) if gradient else coef
     x, y = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(size, work.dim), (size,)])
-    return Program(function, (work.builtin, x, y), memory + job.result_bytes)
+    kernel = stage(as_kernel(work.builtin), work.dim, dtype)
+    return Program(function, (kernel, x, y), memory + job.result_bytes)
 
 
 def sweep(work, sizes, lams=LAMS):
     cells, dtype = grid.make_grid(sizes, lams), checks.default_dtype()
     arm = plan.Arm(work.problem(), jc.estimators.Tikhonov())
-    plans = plan.plan([arm], cells.sizes, cells.lams, None, dtype, 1, widen=False)
+    plans = plan.plan(
+        [arm], cells.sizes, cells.lams, plan.Request(None, dtype, 1e-3), 1, widen=False
+    )
     stages = runner.Runner(
         jax.random.key(0), plans, cells, dtype, 1000, Extras.of([], False)
     ).stages()
-    stage, method = stages[-1], plans[0][-1]
-    numbers = np.zeros((devices.slots(stage.lanes), stage.lanes), np.uint32)
+    last, method = stages[-1], plans[0][-1]
+    numbers = np.zeros((devices.slots(last.lanes), last.lanes), np.uint32)
     job = method.job(max(sizes), cells.lams)
     each = method.solver.memory(job) + job.result_bytes
     return Program(
-        lambda *arguments: devices.in_slots(stage.program, *arguments),
-        (stage.arguments, numbers, 1),
-        stage.lanes * each,
+        lambda *arguments: devices.in_slots(last.program, *arguments),
+        (last.arguments, numbers, 1),
+        last.lanes * each,
     )
 
 
@@ -120,6 +125,12 @@ PROGRAMS = {
     "sweep, smooth, T to 2^20, float64": lambda: sweep(smooth(1), 2 ** np.arange(7, 21)),
     "sweep, smooth, T to 2^20, float32": lambda: sweep(smooth(1), [2**10, 2**20], COARSE),
     "sweep, smooth, d = 2, T = 2^20, float64": lambda: sweep(smooth(2), [2**20]),
+    "fit, grid, d = 2, T = 1e7, float64": lambda: fit(laplace(2), 10**7, LowRank(tol=1e-3)),
+    "fit, grid, d = 2, T = 1e6, float32": lambda: fit(laplace(2), 10**6, LowRank(tol=1e-3), COARSE),
+    "sweep, grid, d = 1, T = 2^20, float64": lambda: sweep(laplace(1), [2**20]),
+    "sweep, grid, d = 2, T = 2^20, float64": lambda: sweep(laplace(2), [2**20]),
+    "sweep, grid, d = 3, T = 2^20, float64": lambda: sweep(laplace(3), [2**20]),
+    "sweep, full core, d = 2, T = 2^20, float64": lambda: sweep(tilted(2), [2**20]),
     "sweep, rough, T = 2048, float64": lambda: sweep(rough(10), [2048]),
     "gradient of expected_error, T = 2048, float32": lambda: error_gradient(rough(10), 2048),
 }

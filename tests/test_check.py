@@ -14,7 +14,7 @@ def failures(capsys):
 
 def test_every_path_passes(capsys):
     assert main(["check"]) == 0
-    assert failures(capsys) == ([], 42)
+    assert failures(capsys) == ([], 46)
 
 
 def test_a_planted_error_fails_the_rows_that_meet_it(capsys, monkeypatch):

@@ -46,10 +46,11 @@ def test_replicates_in_lanes_give_the_same_errors(solver):
 
 
 def test_many_panels_are_summed_in_copies():
-    (x, y), kernel = oracles.data(500), jc.kernels.Laplace(0.2)
-    model = jc.fit(kernel, x, y, 1e-3, solver=jc.solvers.LowRank(tol=1e-2, terms=128))
-    matrix = np.exp(-abs(x - x.T) / 0.2)
-    oracles.assert_close(model(x), matrix @ oracles.svd_coef(matrix, y, 1e-3), 1e-3)
+    x, y = oracles.data(500)
+    model = jc.fit(jc.kernels.Gaussian(0.01), x, y, 1e-3, solver=jc.solvers.LowRank())
+    assert model.shortcut.expansion.basis.panels > 64
+    matrix = oracles.gaussian(x, x, 0.01)
+    oracles.assert_close(model(x), matrix @ oracles.svd_coef(matrix, y, 1e-3), 1e-6)
 
 
 @pytest.mark.usefixtures("float32")

@@ -41,12 +41,12 @@ def under_the_cap():
         (lambda: jc.sweep(KEY, jc.Problem(SMOOTH, oracles.wave, nodes=10**9), [8], 1, 1), "4 GiB"),
         (lambda: jc.l2_error(jc.Problem(SMOOTH, oracles.wave, nodes=10**9), fit(8)), "has 4 GiB"),
         (lambda: jc.l2_error(problem, fit(8, lam=many[:30_000])), "has 4 GiB"),
-        (lambda: fit(10**7, kernel=rough), "hours"),
+        (lambda: fit(10**7, 4, rough), "hours"),
         (lambda: jc.sweep(KEY, problem, [2**44 + 1], [0.1], 1), "sizes must be at most"),
         (lambda: fit(50, 4, solver=LowRank()), "up to 3 dimensions"),
         (lambda: fit(50, 3, kernels.Gaussian(0.05), solver=LowRank()), "6400 terms"),
-        (lambda: fit(50, 2, rough, solver=LowRank(tol=1e-3)), "cannot serve"),
-        (lambda: LowRank(tol=1e-3, terms=1025), "at most 1024"),
+        (lambda: fit(50, 4, rough, solver=LowRank(tol=1e-3)), "cannot serve"),
+        (lambda: LowRank(tol=1e-3, terms=2**18 + 1), "at most 262144"),
         (lambda: fit(50, 20, kernels.Polynomial(4), solver=LowRank()), "LowRank cannot serve"),
         (lambda: theory.Operators(problem, 8193), "at most 8192"),
         (lambda: theory.dual_norm(*oracles.data(401, 2)), "at most 400"),
@@ -55,9 +55,9 @@ def under_the_cap():
         with pytest.raises(ValueError, match=message):
             request()
 
-    # This matrix alone would exceed the cap, and the default must not try to store it.
+    # This matrix alone would exceed the cap, and Krylov must not try to store it.
     (x, y), size = oracles.data(24_000), 24_000
-    model = jc.fit(rough, x, y, 0.1)
+    model = jc.fit(rough, x, y, 0.1, solver=Krylov())
     pull = np.exp(-abs(x[:9] - x.T) / 0.2) @ (y - model(x))
     oracles.assert_close(model.coef[:9], pull / (0.1 * size**2), 1e-6)
 

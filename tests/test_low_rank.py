@@ -109,30 +109,6 @@ def test_choose_hands_the_drivers_choice_to_pure_functions():
     assert_close(value, oracles.replicate_error(problem, 0, 300, LAMS), 1e-8)
 
 
-def test_rough_kernel_meets_its_tolerance_in_a_sweep():
-    problem, sizes = oracles.problem(k.Holder(0.5)), [4000]
-    study = jc.sweep(KEY, problem, sizes, LAMS[1:], 2, solver=LowRank(tol=2.5e-3))
-    exact = jc.sweep(KEY, problem, sizes, LAMS[1:], 2, solver=Krylov())
-    assert study.solvers == ("LowRank",)
-    np.testing.assert_allclose(study.errors, exact.errors, 1e-3)
-    assert (study.approximation > 0).all()
-    assert "approx." in repr(study)
-    assert not exact.approximation.any()
-
-
-def test_rough_fit_doubles_its_terms_until_it_is_accurate():
-    (x, y), kernel = data(1500), k.Epanechnikov(0.3)
-    model = jc.fit(kernel, x, y, 1e-4, solver=LowRank(tol=1e-3, terms=16))
-    exact = jc.fit(kernel, x, y, 1e-4)(x)
-    assert np.linalg.norm(model(x) - exact) / np.linalg.norm(exact) < model.approximation < 1e-3
-    assert model.shortcut.expansion.basis.panels > 16
-
-
-def test_an_impossible_sweep_says_why():
-    with pytest.raises(ValueError, match=r"hours.*kink.*tol=1e-3.*max_hours"):
-        jc.sweep(KEY, oracles.problem(k.Laplace(0.2)), [2**20], LAMS, 32)
-
-
 def cubic_fit(x, y, lam, x_new):
     """Predictions of `Polynomial(3)` in one dimension, through a QR of its centres' features."""
     features = np.vander(np.ravel(x).astype(float), 4)
@@ -171,21 +147,6 @@ def test_a_sweep_serves_that_small_lam_too():
     assert jc.sweep(KEY, problem, [10**6], 1e-10, 1).mean.item() == pytest.approx(expected, 1e-7)
 
 
-@pytest.mark.parametrize(
-    "kernel", [k.Gaussian(0.2) + 0.3 * k.Laplace(1e-4), k.Holder(0.2)], ids=["nugget", "holder"]
-)
-def test_the_estimate_sees_a_flat_tail(kernel):
-    (x, y), problem = data(1000), oracles.problem(kernel, None)
-    solver, matrix = LowRank(tol=10.0).prepare(kernel, [0, 1], LAMS), np.asarray(jc.gram(kernel, x))
-    model, exact = jc.fit(kernel, x, y, LAMS, solver=solver), svd_coef(matrix, y, LAMS) @ matrix
-    misses = np.linalg.norm(model(x) - exact, axis=1) / np.linalg.norm(exact, axis=1)
-    assert misses[0] > 0.02
-    assert (misses < model.approximation).all()
-    assert (model.approximation < 10 * misses).all()
-    rough, right = (jc.sweep(KEY, problem, [1000], LAMS, 2, solver=s) for s in (solver, Krylov()))
-    assert (np.abs(rough.mean - right.mean) < rough.approximation).all()
-
-
 def test_a_ridge_beside_the_diagonal_is_seen():
     kernel = k.Gaussian(0.3) + k.Shifted(k.Gaussian(1e-5), 0.1002)
     with pytest.raises(ValueError, match="narrow|terms"):  # noqa: RUF043
@@ -195,9 +156,10 @@ def test_a_ridge_beside_the_diagonal_is_seen():
 def test_a_refusal_advises_only_what_works():
     no_box = oracles.problem(marginal=jc.marginals.Transformed(lambda u: u**2))
     with pytest.raises(ValueError, match=r"LowRank\(box=") as refusal:
-        jc.solvers.choose(no_box, 10**7, 1e-3)
+        jc.expected_error(KEY, no_box, 10**7, 1e-3, 1)
     assert "choose" not in str(refusal.value)
-    assert jc.expected_error(KEY, no_box, 10**7, 1e-3, 1, solver=LowRank(box=(0, 1))) < 0.5
+    for solver in LowRank(box=(0, 1)), jc.solvers.choose(no_box, 10**7, 1e-3):
+        assert jc.expected_error(KEY, no_box, 10**7, 1e-3, 1, solver=solver) < 0.5
     wide = oracles.problem(k.Laplace(1.0), jc.marginals.Uniform(dim=10))
     for call in jc.sweep, jc.expected_error:
         with pytest.raises(ValueError, match="max_hours") as refusal:

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import differential
+import differential_grid
 import differential_problems
 import gpu
 import h100
@@ -57,3 +58,9 @@ def test_random_problems_are_right_or_flagged():
     tally, _ = differential_problems.run(12, seed=1, part=1, parts=4)
     assert set(tally) <= {"right", "flagged"}
     assert tally["right"] >= 8
+
+
+def test_the_grid_knows_its_error_on_random_problems():
+    ratios = differential_grid.run(12, seed=0, part=0, parts=12)
+    assert set(ratios) == {"sweep", "fit"}
+    assert all(0.05 < max(found) <= 2 for found in ratios.values())

@@ -106,11 +106,11 @@ def sample(replicate: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def error(table: Table, replicate: int, size: int, lams: Any) -> np.ndarray:
-    """The L2 error of that sample's fit, for a smooth kernel."""
-    z, weights = np.polynomial.legendre.leggauss(100)
-    nodes = (z[:, None] + 1) / 2
+    """The L2 error of that sample's fit."""
+    z, weights = np.polynomial.legendre.leggauss(10)
+    nodes = (np.arange(50)[:, None] + (z + 1) / 2).reshape(-1, 1) / 50
     fitted = predictions(table, *sample(replicate, np.arange(size)), lams, nodes)
-    return np.sqrt((fitted - np.sin(6 * nodes[:, 0])) ** 2 @ weights / 2)
+    return np.sqrt((fitted - np.sin(6 * nodes[:, 0])) ** 2 @ np.tile(weights, 50) / 100)
 
 
 def derivative(function: Callable[[np.ndarray], Any], step: float = 5e-3) -> Callable[..., Any]:

@@ -33,6 +33,7 @@ from . import expected
 Results = tuple[Any, np.ndarray]
 
 _LAMS = 1e-3, 1e-2
+_GRID = LowRank(tol=1e-2)
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -95,6 +96,12 @@ def _long_run() -> Results:
     return _fit(Krylov(), 2048, 1, (2e-3, 1e-3, 1.0), (1e-8, 1e-2))
 
 
+def _full_core() -> Results:
+    (x, y), table = expected.data(300), expected.bumps(0.2, 0.1, 0.5)
+    model = fit(_bumps(0.2, 0.1, 0.5) * (lambda x, u: 1 + x[0]), x, y, _LAMS, solver=_GRID)
+    return model(x), expected.predictions(lambda x, u: table(x, u) * (1 + x), x, y, _LAMS, x)
+
+
 def _cubic(mu_by_bytes: dict[int, float]) -> Results:
     x, y = expected.data(9000)
     # The kernel's largest square is 64.
@@ -127,9 +134,9 @@ def _sampling() -> Results:
     return jnp.column_stack(drawn), np.column_stack(expected.sample(5, rows))
 
 
-def _sweep(solver: Solver) -> Results:
+def _sweep(solver: Solver, shape: tuple = (0.2, 0.1)) -> Results:
     """The replicates fill one batch of lanes on every device, and part of another."""
-    dtype, sizes, shape = checks.default_dtype(), (50, 200), (0.2, 0.1)
+    dtype, sizes = checks.default_dtype(), (50, 200)
     replicates, key = 4 * jax.local_device_count() + 1, fixed_key()
     with _planned(lanes=4), jax.default_device(hardware.device().platform):
         study = sweep(
@@ -207,11 +214,13 @@ PATHS = [
     _path("LowRank, exact features", _cubic, {8: 1e-3, 4: 1e-3}),
     _path("Krylov on those features", _cubic, {8: 1e-12, 4: 1e-6}),
     _path("LowRank, smooth, in a plane", _fit, LowRank(), 300, 2, (0.8, 0.1)),
-    _path("LowRank, rough", _fit, LowRank(tol=1e-3), 300, 1, (0.2, 0.1, 0.5), tol=1e-3),
+    _path("grid by FFT, in a plane", _fit, _GRID, 300, 2, (0.4, 0.1, 0.2), tol=1e-3),
+    _path("grid with a full core", _full_core, tol=1e-3),
     _path("kernel ridge, by Arnoldi", _kernel_ridge),
     _path("leave-one-out", _left_out),
     _path("sweep in lanes, Krylov", _sweep, Krylov()),
     _path("sweep in lanes, LowRank", _sweep, LowRank()),
+    _path("sweep in lanes, on a grid", _sweep, _GRID, (0.2, 0.1, 0.5), tol=1e-3),
     _path("two derivatives, Dense", _fit_derivatives, Dense()),
     _path("two derivatives, Krylov", _fit_derivatives, Krylov()),
     _path("two derivatives, LowRank on a line", _fit_derivatives, LowRank()),

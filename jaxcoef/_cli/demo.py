@@ -1,11 +1,13 @@
-"""The demonstration, and what the theory says of it."""
+"""The built-in problems, and what the theory says of the demonstration."""
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from .. import theory
 from .._core.checks import precision
+from .._kernels.radial import Laplace
 from .._sampling.drift import Mixture
 from .._sampling.laws import Uniform
 from .._sampling.noise import StudentT
@@ -15,19 +17,28 @@ from .._studies.identity import identity
 from .._studies.result import Sweep
 from .report import Prediction, Predictions, arms_of
 
-NAMES = "demo", "iid", "drift"
 _ORDER = 0.75
 _FIVE, _SEVEN = theory.theorem_5_schedule(_ORDER), theory.theorem_7_schedule(_ORDER)
-LAMS = {"Theorem 5": _FIVE, "Theorem 7": _SEVEN, "best on grid": np.geomspace(1e-6, 1e-1, 21)}
+_LAMS = {"Theorem 5": _FIVE, "Theorem 7": _SEVEN, "best on grid": np.geomspace(1e-6, 1e-1, 21)}
+# By the name of each built-in problem. The rough one's grid follows its best lam down.
+LAMS: dict[str, Any] = dict.fromkeys(["demo", "iid", "drift"], _LAMS) | {
+    "rough": lambda size: np.geomspace(3e-3, 1, 11) / size**0.9
+}
 
 
 def problems(name: str) -> Any:
+    if name == "rough":
+        return Problem(Laplace(0.3), _waves, Uniform(dim=2), StudentT(3.0, 0.3))
     marginals = {"iid": Uniform(), "drift": Mixture(Uniform(), Uniform(0.0, 0.2), rate=0.999)}
     arms = {
         arm: theory.spectral_problem(_ORDER, marginal=marginal, noise=StudentT(3.0, 0.3))
         for arm, marginal in marginals.items()
     }
     return arms.get(name, arms)
+
+
+def _waves(x: Any) -> Any:
+    return jnp.sin(6 * x[0]) * jnp.cos(2 * x[1])
 
 
 def predictions(study: Sweep | Comparison) -> Predictions:

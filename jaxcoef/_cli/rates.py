@@ -24,7 +24,7 @@ _SOLVERS = {"auto": None, "dense": Dense, "krylov": Krylov, "lowrank": LowRank}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--problem", default="demo", help="demo (default), its arm iid or drift, or file.py:name")
+    add("--problem", default="demo", help="demo (default), iid, drift, rough or file.py:name")
     add("--sizes", type=options.sizes, nargs="+", help="such as 100,1000 or 2^7:2^20, doubling")
     add("--lams", type=options.numbers, nargs="+", help="such as 1e-3,1e-2 or 1e-6:1e-1:32")
     add("--replicates", type=int, default=32, help="default: 32")
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=["float64", "float32"], default="float64")
     options.add_device(parser)
     add("--solver", choices=list(_SOLVERS), default="auto")
-    add("--tol", type=float, help="approximate a rough kernel in one dimension to this tolerance")
+    add("--tol", type=float, help="take a grid at this tolerance; 0 allows only exact solvers")
     add("--max-hours", type=float, help="allow a Krylov run of up to this estimated time")
     add("--rtol", type=float, help="stop once every relative standard error is this small")
     add("--max-seconds", type=float, help="stop after about this long")
@@ -53,14 +53,14 @@ def run(arguments: argparse.Namespace) -> int:
     with hosts.together(), precision(arguments.dtype):
         # Only process 0 writes, so only it needs the folder.
         stem = _stem(arguments.out, arguments.force) if speaks else Path("rates")
-        is_demo = arguments.problem in demo.NAMES
+        is_demo = arguments.problem in demo.LAMS
         problem = (
             demo.problems(arguments.problem)
             if is_demo
             else options.load_problems(arguments.problem)
         )
         key = jax.random.key(arguments.seed)
-        lams = np.hstack(arguments.lams) if arguments.lams else demo.LAMS if is_demo else None
+        lams = np.hstack(arguments.lams) if arguments.lams else demo.LAMS.get(arguments.problem)
         # A user's problem may need a quadratic solver.
         sizes = np.hstack(arguments.sizes or [2 ** np.arange(7, 21 if is_demo else 12)])
         checkpoint = arguments.checkpoint or _own_checkpoint(arguments, stem)
@@ -76,6 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.replicates,
         checkpoint=checkpoint,
         solver=_solver(arguments),
+        **({"tol": 0} if arguments.tol == 0 else {}),
         dtype=arguments.dtype,
         rtol=arguments.rtol,
         max_seconds=arguments.max_seconds,
@@ -99,11 +100,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _solver(arguments: argparse.Namespace) -> Any:
-    if arguments.tol is not None and arguments.solver in ("auto", "lowrank"):
+    if arguments.tol and arguments.solver in ("auto", "lowrank"):
         return LowRank(tol=arguments.tol)
     if arguments.max_hours is not None and arguments.solver in ("auto", "krylov"):
         return Krylov(max_hours=arguments.max_hours)
-    if arguments.tol is not None or arguments.max_hours is not None:
+    if arguments.tol or arguments.max_hours is not None:
         raise ValueError("--tol is for --solver lowrank, and --max-hours for --solver krylov")
     return (kind := _SOLVERS[arguments.solver]) and kind()
 

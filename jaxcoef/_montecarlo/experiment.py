@@ -28,6 +28,7 @@ from .._solvers.base import Solver
 from .._solvers.derivative import Lams
 from .._solvers.fits import Fit, Nodes
 from .measure import Measure, Replicate, recorded
+from .rival import likely_change, order_by_place
 
 # Beyond this relative uncertainty, a few nodes carry the integral, and it may be far too low.
 _UNRELIABLE = 0.07
@@ -93,8 +94,9 @@ class Experiment(eqx.Module):
     nodes: list[Nodes]
     # What a fixed sample shows of every replicate: a status, and the size of the noise.
     pilot: tuple[Any, Any]
-    # The same with a coarser solver, if this one approximates.
+    # If the solver approximates: the same with a coarser one, and the last rule's nodes by place.
     rival: "Experiment | None"
+    order: Any
     measures: dict[str, Measure]
 
     @classmethod
@@ -107,10 +109,14 @@ class Experiment(eqx.Module):
         if dtype.itemsize < 8 or solver.approximation:
             pilot = _pilot(problem, kernel, dtype)
 
+        points = [rule.points for rule in rules]
+        if solver.streams:
+            pilot = _with_coverage(pilot[0], solver, points), pilot[1]
+
         def by(solver: Solver, rival: "Experiment | None") -> "Experiment":
-            nodes = nodes_for(solver, *(rule.points for rule in rules))
-            status = _with_coverage(pilot[0], nodes) if solver.streams else pilot[0]
-            return cls(problem, estimator, solver, rules, nodes, (status, pilot[1]), rival, {})
+            nodes = nodes_for(solver, *points)
+            order = order_by_place(lax.stop_gradient(points[-1])) if rival else None
+            return cls(problem, estimator, solver, rules, nodes, pilot, rival, order, {})
 
         return by(solver, by(solver.approximation.rival, None) if solver.approximation else None)
 
@@ -170,10 +176,10 @@ class Experiment(eqx.Module):
         estimate, error, noise = self.solver.approximation, seen.error, self.pilot[1]
         assert estimate
         assert self.rival
-        apart = seen.fit.at(self.nodes[0]) - coarse.fit.at(self.rival.nodes[0])
-        # Two errors can agree by chance, but the distance between their fits cannot vanish.
-        distance = self.rules[0].norms(lax.stop_gradient(apart)).value
-        change = jnp.abs(error - coarse.error) + estimate.share * distance**2 / nonzero(2 * error)
+        values = seen.fit.at(self.nodes[-1]), coarse.fit.at(self.rival.nodes[-1])
+        change = likely_change(
+            self.rules[-1], self.order, *lax.stop_gradient(values), estimate.share
+        )
         fit = seen.fit, seen.sample.size, seen.lams, self.estimator.power
         approximation = estimate.share * change + estimate.in_error(*fit, noise, error)
         approximation = lax.stop_gradient(approximation)
@@ -203,10 +209,9 @@ def nodes_for(solver: Solver, *points: Array) -> list[Nodes]:
 
 
 @jax.jit
-def _with_coverage(status: Array, nodes: list[Nodes]) -> Array:
-    """A table is NaN at a point that its solver's box does not hold."""
-    is_lost = [jnp.isnan(leaf).any() for each in nodes for leaf in jax.tree.leaves(each.table)]
-    return first_failure(status, flag(jnp.array(is_lost, bool).any(), Status.OUTSIDE_BOX))
+def _with_coverage(status: Array, solver: Solver, points: list[Array]) -> Array:
+    is_covered = jnp.array([solver.covers(x) for x in points]).all()
+    return first_failure(status, flag(~is_covered, Status.OUTSIDE_BOX))
 
 
 @jax.jit

@@ -321,7 +321,7 @@ def _trial(solver: Solver, kernel: Kernel, problem: Problem, lam: Array, power: 
         sample = Sample(kernel, source, jnp.array(source.capacity), sums)
         fit = each.solve(sample, lam) if power == 2 else each.kernel_ridge(sample, lam)
         error = norm(fit.at(Nodes(x, each.tabulate(x)))[:, 0] - jax.vmap(problem.target)(x))
-        errors.append(poison(error, fit.status[0] == 0))
+        errors.append(poison(error, (fit.status[0] == 0) & each.covers(x)))
     return errors
 
 

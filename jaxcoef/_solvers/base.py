@@ -124,8 +124,12 @@ class Solver(eqx.Module):
         """The rows in a block, when this many samples are read at once."""
         return 1
 
+    def covers(self, points: Points) -> Any:
+        """Whether its box holds all these points."""
+        return True
+
     def tabulate(self, points: Points) -> Any:
-        """What its fits can share when they are evaluated at these points, as `Nodes.table`."""
+        """What its fits can share at points that it covers, as `Nodes.table`."""
         return None
 
     @property

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._core import hardware
-from .._core.numerics import matmul, poison
+from .._core.numerics import matmul
 from .._core.status import Status, first_failure, flag
 from .._core.workarounds import rerun_if
 from .._kernels.algebra import Kernel
@@ -50,8 +50,11 @@ class Streamed(Solver):
     def block_rows(self, lanes: int) -> int:
         return self.factors.block_rows(lanes)
 
+    def covers(self, points: Points) -> Array:
+        return self.factors.phi.covers(points).all()
+
     def tabulate(self, points: Points) -> Array:
-        return poison(self.factors.phi(points), self.factors.phi.covers(points))
+        return self.factors.phi(points)
 
     def modes(self, clean: Sample, noisy: Sample) -> Modes:
         plain, weighted = (self.factors.moments(s.sums.over(s.size)) for s in (clean, noisy))

@@ -69,6 +69,7 @@ class Decomposition(Measure):
             )
             for shares in marginal.limit + excess
         ]
+        solver, x = experiment.solver, jnp.asarray(points)
         displacement = population.displacement(*np.broadcast_arrays(sizes[:, None], lams))
         fields: Any = (
             population.theta(lams) + displacement,
@@ -76,7 +77,7 @@ class Decomposition(Measure):
             *population.spectra(excess),
         )
         shared: Any = (
-            *nodes_for(experiment.solver, jnp.asarray(points)),
+            *(nodes_for(solver, x) if solver.covers(x) else [Nodes(x)]),
             population.features(points),
             [population.features(rule.points) for rule in experiment.rules],
             1e20 * population.operators.singular_values[:1] ** 2 + lams.max(),

@@ -8,13 +8,12 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.spatial.distance import cdist
 
 import jaxcoef as jc
 
 from . import peers
 from .report import HEADER, Row, line
-from .tools import LAMS, checked, rough, smooth, timed
+from .tools import LAMS, checked, laplace, rough, smooth, timed
 
 KEY = jax.random.key(0)
 
@@ -57,19 +56,19 @@ def long_sweep(toy):
 
 
 def plane(toy):
-    (size, replicates), width = (64, 2) if toy else (2**20, 200), 0.3
-    work = smooth(2)._replace(
-        builtin=jc.kernels.Laplace(width), numpy=lambda x, u: np.exp(-cdist(x, u) / width)
+    work, (size, checked_size, replicates) = (
+        laplace(2),
+        (400, 300, 2) if toy else (2**20, 2048, 200),
     )
-    run = functools.partial(jc.sweep, KEY, work.problem(), sorted({64, size}), LAMS, replicates)
-    name = f"sweep, Laplace, d = 2, {replicates} of T = {size}"
-    try:
-        study = run()
-    except ValueError as refusal:
-        yield Row(name, math.inf, limit=replicates / 100, note=f"refused: {refusal}")
-        return
-    note = checked(study.errors[0, 0], numpy_errors(work, 64, *gauss_rule(2, 200)), 2e-3)
-    yield Row(name, once(run)[0], limit=replicates / 100, note=note)
+    sizes, grid = [checked_size, size], jc.solvers.LowRank(tol=1e-2 if toy else 1e-3)
+    run = functools.partial(jc.sweep, KEY, work.problem(), lams=LAMS, replicates=replicates)
+    # The default would solve so small a size exactly.
+    study = run(sizes, solver=grid, replicates=1)
+    expected = numpy_errors(work, checked_size, *gauss_rule(2, 150))
+    note = f"by {study.solvers[0]}; {checked(study.errors[0, 0], expected, 2 * grid.tol)}"
+    seconds = timed(lambda: run([size]), 1e-9)[0]
+    name = f"sweep, {work.name}, {replicates} of T = {size}"
+    yield Row(name, seconds, limit=replicates / 100, note=note)
 
 
 def rough_sweep(toy):

@@ -164,4 +164,7 @@ def cold():
         note=f"those take {duration(base)}",
     )
     yield Row("jaxcoef rates", _command("-m", "jaxcoef", "rates"), limit=20)
+    rough_rates = _command("-m", "jaxcoef", "rates", "--problem", "rough")
+    yield Row("jaxcoef rates --problem rough", rough_rates, limit=60)
+    yield Row("jaxcoef check", _command("-m", "jaxcoef", "check"), limit=60)
     yield Row("jaxcoef verify", _command("-m", "jaxcoef", "verify"), limit=120)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from scipy.sparse.linalg import lsqr
+from scipy.sparse.linalg import LinearOperator, lsqr
 
 from .tools import miss, timed
 
@@ -110,3 +110,16 @@ def fastest(work, x, y, lams, predict, expected, tolerance):
         if miss(predict(coef), expected) <= tolerance:
             times[name.strip()] = seconds
     return min(times.items(), key=lambda item: item[1])
+
+
+def laplace_on_a_line(x, y, lam, width):
+    """The exact fitted values. In sorted order, a product with this kernel is two running sums."""
+    order, fitted = np.argsort(x), np.empty(len(x))
+    rise = np.exp(x[order] / width)
+
+    def product(v):
+        return (np.cumsum(rise * v) / rise + rise * np.cumsum((v / rise)[::-1])[::-1] - v) / len(x)
+
+    matrix = LinearOperator((len(x), len(x)), product, product)
+    fitted[order] = product(scipy_lsqr(matrix, y[order], lam**0.5, 1e-14, 1e-14, 0, 2000)[0])
+    return fitted

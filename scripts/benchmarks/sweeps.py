@@ -18,10 +18,10 @@ from .tools import LAMS, checked, only_draws, rates, rough, smooth, timed
 KEY = jax.random.key(0)
 
 
-def per_replicate(problem, sizes, replicates, **options):
+def per_replicate(problem, sizes, replicates, lams=LAMS, **options):
     """The slope of the time between a short sweep and a long one, and the warm set-up."""
     (short, _), (long, study) = (
-        timed(functools.partial(jc.sweep, KEY, problem, sizes, LAMS, count, **options), 0.3)
+        timed(functools.partial(jc.sweep, KEY, problem, sizes, lams, count, **options), 0.3)
         for count in (replicates // 2, replicates)
     )
     each = (long - short) / (replicates - replicates // 2)
@@ -82,19 +82,6 @@ def sweeps():
     yield Row(
         "sweep, smooth, d = 2, T = 2^20", each, limit=3, floor=2**20 * rates()["draw"], note=set_up
     )
-
-    kernels = {
-        "Laplace": jc.kernels.Laplace(0.2),
-        "Epanechnikov": jc.kernels.Epanechnikov(0.3),
-        "Hölder 1/2": jc.kernels.Holder(0.5),
-    }
-    for name, kernel in kernels.items():
-        problem = smooth(1)._replace(builtin=kernel).problem()
-        each, set_up, study = per_replicate(
-            problem, [10**6], 32, solver=jc.solvers.LowRank(tol=1e-3)
-        )
-        note = f"{set_up}; estimated error {(study.approximation / study.mean).max():.0e}"
-        yield Row(f"sweep, {name}, tol 1e-3, T = 10⁶", each, floor=1e6 * rates()["draw"], note=note)
 
 
 def drivers():

@@ -100,6 +100,31 @@ def rough(dim):
     return Work(f"rough, d = {dim}", dim, jc.kernels.TruncatedL1(width), plain, numpy)
 
 
+def laplace(dim, width=0.3):
+    """As a plain function, in place of the built-in too."""
+
+    def plain(x, u):
+        return jnp.exp(-jnp.linalg.norm(x - u) / width)
+
+    def numpy(x, u):
+        return np.exp(-cdist(x, u) / width)
+
+    return Work(f"Laplace, d = {dim}", dim, plain, plain, numpy)
+
+
+def tilted(dim):
+    """A rough kernel that is neither symmetric nor one of `x - u`."""
+    base = laplace(dim)
+
+    def plain(x, u):
+        return base.plain(x, u) * (1 + x[0] * u[-1] - x[-1] / 2)
+
+    def numpy(x, u):
+        return base.numpy(x, u) * (1 + np.outer(x[:, 0], u[:, -1]) - x[:, -1:] / 2)
+
+    return Work(f"tilted Laplace, d = {dim}", dim, plain, plain, numpy)
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def only_draws(key, size, block=2**14):
     """A plain loop that draws the sample of `Work.problem` in one dimension, and sums it."""

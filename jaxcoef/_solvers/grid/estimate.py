@@ -5,7 +5,6 @@ both grids miss alike, so the kernel itself is consulted too. Below, `E` is the 
 projection, and `t` is `T` times the coefficients.
 """
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -16,9 +15,10 @@ from ..._kernels.algebra import Adjoint, Kernel
 from ..._kernels.operator import Tiled
 from ..._kernels.pairwise import Points
 from ..._sampling.source import Data, Given
-from ..base import Approximation
+from ..base import Approximation, Solver
 from ..derivative import Lams
 from ..fits import Fit, Values
+from .projection import Grid, Projection, off_diagonal, probe_rows
 
 _EXACT_ROWS, _COMPARED_ROWS = 128, 2**14
 # The largest of a million errors lies within this multiple of their root mean square.
@@ -26,18 +26,47 @@ _PEAK = 8
 
 
 class Misfit(Approximation):
-    # Points all over the box, if the error must be small at each and not only in the mean.
-    everywhere: Points | None
     # The size of `E` on the diagonal, and of the part of it that the nugget does not put back.
     diagonal: Float[Array, ""]
     uneven: Float[Array, ""]
     # Off the diagonal: the mean square of `E`, and its mean size, which bounds its norm.
     square: Float[Array, ""]
     size: Float[Array, ""]
+    # How much `E` adds to the eigenvalues of smooth functions. A projection should add nothing.
+    shift: Float[Array, ""]
     # The size of `E` over that of the coarser grid.
     ratio: Float[Array, ""]
-    # What rounding and the stopping rule may leave, relative to the kernel and to `y`.
-    rounding: float = eqx.field(static=True)
+    # Points all over the box, if the error must be small at each and not only in the mean.
+    everywhere: Points | None = None
+
+    @classmethod
+    def of(
+        cls,
+        tol: float,
+        rival: Solver,
+        kernel: Kernel,
+        grids: tuple[Grid, Grid],
+        projections: tuple[Projection, Projection],
+        x: Points,
+    ) -> "Misfit":
+        """From the fine and the coarse projection, on pairs of these points."""
+        rows, (fine, coarse) = probe_rows(grids[0].splines), projections
+        left_out, more = (
+            off_diagonal(kernel, grid, projection.core, x, rows)
+            for grid, projection in zip(grids, projections, strict=True)
+        )
+        diagonal, square = jnp.sqrt(jnp.square(fine.lacking).mean()), jnp.square(left_out).mean()
+        size, ratio = jnp.abs(left_out).mean(), jnp.sqrt(square / nonzero(jnp.square(more).mean()))
+        # What varies within a cell differs between the grids, and acts only at second order.
+        first, second = (p.lacking - p.lacking.mean() for p in (fine, coarse))
+        uneven = jnp.sqrt(jnp.abs((first * second).mean()) / 2 + first.var() / len(first))
+        # Ties and crowding show in the mean. A spike that no grid resolves may be too rare to.
+        means = left_out.mean(1)
+        shift = jnp.maximum(jnp.abs(means.mean()) - 3 * means.std() / len(means) ** 0.5, 0)
+        shift += size * jnp.clip((ratio - 0.7) / 0.2, 0, 1) + jnp.finfo(x.dtype).eps * fine.size
+        # A spike that no pair has met covers no more than the share of one pair.
+        square += diagonal**2 / left_out.size
+        return cls(tol, rival, diagonal, uneven, square, size, shift, ratio)
 
     @property
     def share(self) -> Array:
@@ -60,9 +89,7 @@ class Misfit(Approximation):
     ) -> Lams:
         size, residual = size.astype(lams.dtype), jnp.hypot(noise, error)
         t, knee = (fit.coef_size, jnp.sqrt(lams)) if power == 2 else (residual / lams, lams)
-        # A spike that no grid resolves acts on smooth functions too, and so at first order.
-        stuck = self.size * jnp.clip((self.ratio - 0.7) / 0.2, 0, 1)
-        first_order = (stuck + self.uneven / size + self.rounding) * (t + error / (2 * knee))
+        first_order = (self.shift + self.uneven / size) * (t + error / (2 * knee))
         # Each centre adds a bump of `E`, which new points meet at random.
         t += (power == 2) * self.size * residual / lams
         bumps = self.square * t**2 / size / nonzero(2 * error)

@@ -49,17 +49,12 @@ def project(kernel: Kernel, grid: Grid, x: Points) -> Projection:
     return Projection(core, lacking, jnp.sqrt(jax.lax.stop_gradient(squares.mean())))
 
 
-def off_diagonal(
-    kernel: Kernel, grid: Grid, core: Core, x: Points, count: int
-) -> tuple[Array, Array]:
-    """The mean square and the mean size of what is left out, in `count` rows of the matrix."""
-    splines = grid.splines
-    rows = _spread(np.arange(len(x)), count)
+def off_diagonal(kernel: Kernel, grid: Grid, core: Core, x: Points, count: int) -> Array:
+    """What is left out of `count` rows of the matrix, with 0 on its diagonal."""
+    splines, rows = grid.splines, _spread(np.arange(len(x)), count)
     picks = splines.rows(x[rows]).transposed_times(jnp.eye(len(rows), dtype=x.dtype), splines.terms)
     projected = SplineSeries(core.transposed_times(picks), splines)(x)
-    left_out = jnp.abs(gram_matrix(kernel, x[rows], x).T - projected)
-    left_out = left_out.at[rows, np.arange(len(rows))].set(0)
-    return jnp.square(left_out).mean(), left_out.mean()
+    return (gram_matrix(kernel, x[rows], x) - projected.T).at[np.arange(len(rows)), rows].set(0)
 
 
 def probe_rows(splines: Splines) -> int:

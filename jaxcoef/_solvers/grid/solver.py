@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..._core import hardware, tolerances
-from ..._core.numerics import matmul, nonzero, norm, poison
+from ..._core.numerics import matmul, nonzero
 from ..._core.status import Status, first_failure, flag
 from ..._core.workarounds import one_at_a_time_on_cpu
 from ..._kernels.algebra import Kernel
@@ -27,9 +27,9 @@ from ..runs import LANES, capacity
 from .cores import pair_orders
 from .equations import MAX_STEPS, GridKernelRidge, GridRidge, Means
 from .estimate import Misfit, bound_from_exact_rows
-from .projection import Grid, Projection, off_diagonal, probe_rows, project
+from .projection import Grid, Projection, project
 from .shortcut import Gridded
-from .splines import CellSums, SplineSeries
+from .splines import CellSums, Rows, SplineSeries
 
 _PILOT_POINTS = 2**14
 
@@ -85,9 +85,11 @@ class OnGrid(Solver):
         rows = 16 * math.prod(self.grid.splines.cells), hardware.tile_rows(32 * lanes)
         return hardware.power_of_two(max(min(rows[0], 2**18), rows[1]))
 
-    def tabulate(self, points: Points) -> Any:
-        rows = self.grid.splines.rows(points)
-        return rows._replace(values=poison(rows.values, self.grid.splines.contains(points)))
+    def covers(self, points: Points) -> Array:
+        return self.grid.splines.contains(points).all()
+
+    def tabulate(self, points: Points) -> Rows:
+        return self.grid.splines.rows(points)
 
     def solve(self, sample: Sample, lams: Lams) -> Fit:
         system = self._system(GridRidge, sample, 2)
@@ -237,26 +239,8 @@ def _set_up(solver: OnGrid, kernel: Kernel, x: Points) -> OnGrid:
     x = jnp.clip(x, splines.low[None], splines.high[None])
     grids = solver.grid, solver.grid.coarser()
     fine, coarse = project(kernel, grids[0], x), project(lax.stop_gradient(kernel), grids[1], x)
-    kernel, fixed = lax.stop_gradient((kernel, fine))
-    (square, size), (coarse_square, _) = (
-        off_diagonal(kernel, grid, projection.core, x, probe_rows(splines))
-        for grid, projection in zip(grids, (fixed, coarse), strict=True)
-    )
-    diagonal = norm(fixed.lacking) / len(fixed.lacking) ** 0.5
-    # The part that varies within a cell differs between the grids, and acts only at second order.
-    first, second = (p.lacking - p.lacking.mean() for p in (fixed, coarse))
-    uneven = jnp.sqrt(jnp.abs((first * second).mean()) / 2 + jnp.square(first).mean() / len(first))
-    # A spike that no pair has met covers no more than the share of one pair.
-    unmet = diagonal / (len(x) * probe_rows(splines))
-    misfit = Misfit(
-        tol=solver.tol,
-        rival=dataclasses.replace(solver, grid=grids[1], projection=coarse),
-        everywhere=splines.knots() if solver.is_uniform else None,
-        diagonal=diagonal,
-        uneven=uneven,
-        square=square + diagonal * unmet,
-        size=size,
-        ratio=jnp.sqrt(square / nonzero(coarse_square)),
-        rounding=float(np.finfo(x.dtype).eps),
-    )
+    rival = dataclasses.replace(solver, grid=grids[1], projection=coarse)
+    misfit = Misfit.of(solver.tol, rival, *lax.stop_gradient((kernel, grids, (fine, coarse))), x)
+    if solver.is_uniform:
+        misfit = dataclasses.replace(misfit, everywhere=splines.knots())
     return dataclasses.replace(solver, projection=fine, misfit=misfit)
