@@ -15,7 +15,8 @@ from .._core.placement import on_any_mesh, on_device_of_data
 from .._core.status import Status, first_failure, flag, raise_if_failed
 from .._kernels.algebra import Kernel, KernelLike
 from .._sampling.source import Given, Sample
-from .._solvers.auto import AutoSolver, round_up
+from .._solvers.admission import round_up
+from .._solvers.auto import AutoSolver
 from .._solvers.base import Solver
 from .._solvers.fits import OverCentres
 from .._solvers.series import Series

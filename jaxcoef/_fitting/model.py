@@ -32,7 +32,7 @@ class Model(Fitted):
         centres: the training points, of shape `(T, d)`.
         kernel: the kernel, with the values that it had at the time of the fit.
         status: why each fit failed, as a `jaxcoef.Status` code; 0 where it did not.
-        approximation: the estimated relative error of `LowRank(tol=...)`, and otherwise 0.
+        approximation: the estimated relative error of a fit on a grid of splines, and otherwise 0.
     """
 
     # What the shortcut gives for this very object. It is no field, so no changed copy inherits it.

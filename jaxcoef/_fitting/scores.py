@@ -26,7 +26,7 @@ from .._core.tangents import is_perturbed, sparse_jvp
 from .._core.workarounds import one_at_a_time_on_cpu
 from .._kernels.algebra import Kernel, KernelLike
 from .._sampling.source import Data
-from .._solvers.auto import admit
+from .._solvers.admission import admit
 from .._solvers.dense import Dense, DenseRidge
 from .._solvers.derivative import Lams
 from .._solvers.ridge import tikhonov

@@ -4,30 +4,25 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from .._core import checks, hardware, tolerances
-from .._core.numerics import fixed_key, norm, poison
 from .._core.status import Status
 from .._kernels.algebra import Kernel
-from .._sampling.problem import Problem
-from .._sampling.source import Drawn, Sample, Source
+from .._sampling.source import Drawn, Source
+from .admission import admit, no_grid_serves
 from .base import Job, Solver
 from .dense import Dense
 from .expansion import MAX_DIM, NotExpandableError, expand_like
 from .features import KrylovOnFeatures
-from .fits import Nodes
 from .grid.resolution import Survey
 from .grid.solver import OnGrid
 from .krylov import Krylov
 from .low_rank import LowRank, with_volume
 from .streamed import OnExpansion, OnOwnFeatures
+from .trial import require_match
 
 _WORTH_RETRYING = [
     Status.OUT_OF_STEPS,
@@ -46,8 +41,8 @@ _SLOW_REPLICATE_SECONDS, _SLOW_FIT_SECONDS, _MUCH_SLOWER, _HOPELESS = 0.2, 5.0, 
 _QUICK_SECONDS = 0.1
 # Beyond this size a dense factorization takes longer than five other fits.
 _LARGEST_FACTORIZED = 4096
-_MOST_FEATURES, _TRIAL_SIZE = 1024, 256
-_KRYLOV, _TILED, _DENSE, _LOW_RANK = Krylov(), Krylov(store=False), Dense(), LowRank()
+_MOST_FEATURES = 1024
+_KRYLOV, _DENSE, _LOW_RANK = Krylov(), Dense(), LowRank()
 
 # A grid's tolerance; or for an exact solver, "moments" if it streams, "whole" if not, or "exact".
 Kind = float | str
@@ -86,51 +81,48 @@ class AutoSolver:
                 break
         return result
 
-    def choose(self, job: Job, kind: Kind | None = None) -> Solver:
-        """The quickest solver, or else one of the `kind` that a study began with."""
+    def choose(self, job: Job) -> Solver:
         exact = self.exact(job)
-        if kind and not self.asked:
-            if isinstance(kind, float):
-                return self.approximate or exact
-            whole = self.quadratic(job) if exact.streams else exact
-            return {"whole": whole, "moments": self.linear}.get(kind) or exact
-        if self.asked or exact.streams or not self._approximation_pays(exact, job):
+        if self.asked or exact.streams or not self._grid_may_pay(exact, job) or not self.grid:
             return exact
-        grid = self.approximate
         # No exact solver has modes at this size.
-        is_better = grid and (
-            job.needs_modes or _MUCH_SLOWER * grid.seconds(job) < exact.seconds(job)
-        )
-        return grid if grid and is_better else exact
+        pays = job.needs_modes or _MUCH_SLOWER * self.grid.seconds(job) < exact.seconds(job)
+        return self.grid if pays else exact
+
+    def of_kind(self, kind: Kind, job: Job) -> Solver:
+        """The solver for a study that began with one of this kind."""
+        exact = self.exact(job)
+        if self.asked:
+            return exact
+        if isinstance(kind, float):
+            return self.grid or exact
+        whole = self._quadratic(job) if exact.streams else exact
+        return {"whole": whole, "moments": self.linear}.get(kind) or exact
 
     def exact(self, job: Job) -> Solver:
         """The quickest solver that does not approximate unasked."""
         if self.asked and not self.asked.streams:
             return self.asked
-        quadratic = self.quadratic(job)
+        quadratic = self._quadratic(job)
         if self.linear and (self.asked or self.linear.seconds(job) < quadratic.seconds(job)):
             return self.linear
         return quadratic
 
-    def quadratic(self, job: Job) -> Solver:
+    def _quadratic(self, job: Job) -> Solver:
         # Krylov needs a run for each output, where one factorization serves them all.
         has_many = job.size <= _SMALL_CALL and job.outputs > max(8, job.size // 16)
         return _DENSE if has_many else _KRYLOV
 
     @functools.cached_property
-    def approximate(self) -> Solver | None:
+    def grid(self) -> Solver | None:
         """The grid, if it has a chance. A fit takes it only at the accuracy of an exact solver."""
         job = self.job
         tol = job.tol if job.nodes else tolerances.ACCURACY(job.dtype)
-        if self._survey is None:
+        if self._box is None:
             return None
-        grid, excess = self._survey.grid(job, tol, None)
+        grid, excess = Survey.of(self.kernel, self.source, with_volume(self._box)).grid(job, tol)
         if excess > _HOPELESS:
-            loose = round_up(tol * excess)
-            self.obstacle = "no grid is fine enough for this kernel and lam" + (
-                f" to {tol:g}, but {'' if job.nodes else 'solver=solvers.LowRank('}"
-                f"tol={loose:g}{'' if job.nodes else ')'} may serve"
-            ) * (loose < 1)
+            self.obstacle = no_grid_serves(job, tol, tol * excess)
             return None
         return OnGrid(grid, tol, is_uniform=not job.nodes)
 
@@ -144,9 +136,13 @@ class AutoSolver:
                 options += filter(None, [self._refined(solver)])
             elif cause == Status.OUTSIDE_BOX:
                 options += filter(None, [self._widened(solver)])
+        # A tolerance that one replicate misses, most of them miss. Other failures are rare.
+        again = (
+            job._replace(replicates=1) if job.is_study and cause != Status.ABOVE_TOLERANCE else job
+        )
         for option in sorted(options, key=lambda option: option.seconds(job)):
             with contextlib.suppress(ValueError):
-                return self.admitted(option, job._replace(replicates=1) if job.is_study else job)
+                return self.admitted(option, again)
         return None
 
     def admitted(self, solver: Solver, job: Job) -> Solver:
@@ -197,27 +193,9 @@ class AutoSolver:
             raise NotExpandableError("solvers.LowRank() serves, but with less exact coefficients")
         is_doubtful = is_loose or (job.dtype.itemsize < 8 and not solver.tolerance)
         if is_doubtful and job.nodes and (job.is_study or is_chosen):
-            self._try_against_dense(solver)
+            assert isinstance(self.source, Drawn)
+            require_match(solver, self.kernel, self.source.problem, job)
         return solver
-
-    def _try_against_dense(self, solver: Solver) -> None:
-        """The first rows of a drifting sample are the most crowded, and the hardest to expand."""
-        job, source = self.job, self.source
-        assert isinstance(source, Drawn)
-        if checks.is_traced(source.problem):
-            raise NotExpandableError(
-                "LowRank cannot be checked on a traced problem; choose it first"
-            )
-        lam = np.array([job.smallest_lam], job.dtype)
-        with jax.core.eval_context():
-            fast, exact = jax.device_get(
-                _trial(solver, self.kernel, source.problem, lam, job.power)
-            )
-        if not np.abs(fast - exact) <= tolerances.ACCURACY(job.dtype) * exact:
-            raise NotExpandableError(
-                f"LowRank cannot serve this problem: at lam = {lam[0]:.2g} in {job.dtype}, "
-                "it does not match a dense solve"
-            )
 
     def _on_tight_expansion(self, box: checks.Box | None) -> Solver | None:
         """For a smooth kernel on a line, at a `lam` that is too small for moments."""
@@ -242,17 +220,17 @@ class AutoSolver:
             return [_KRYLOV]
         return [_DENSE] if isinstance(solver, Krylov) else []
 
-    def _approximation_pays(self, exact: Solver, job: Job) -> bool:
+    def _grid_may_pay(self, exact: Solver, job: Job) -> bool:
         """Whether to look at a grid at all. That takes a compilation."""
-        if job.dim > MAX_DIM or (job.nodes and not job.tol):
+        if job.dim > MAX_DIM:
             return False
         if job.nodes:
-            least = hardware.seconds(_SLOW_REPLICATE_SECONDS * 1e9, job.dtype, gpu_gain=100)
-            return exact.seconds(job) > least and not (job.needs_modes and job.size <= _SMALL_CALL)
-        # In float32, the grid's own rounding would use up the accuracy.
+            slow = hardware.seconds(_SLOW_REPLICATE_SECONDS * 1e9, job.dtype, gpu_gain=100)
+            is_factorized = job.needs_modes and job.size <= _SMALL_CALL
+            return job.tol > 0 and exact.seconds(job) > slow and not is_factorized
         is_concrete = not (np.isnan(job.smallest_lam) or checks.is_traced(self.kernel))
-        is_slow = job.replicates * exact.seconds(job) > _SLOW_FIT_SECONDS
-        return is_concrete and is_slow and job.size > _SMALL_CALL and job.dtype.itemsize == 8
+        is_slow = job.size > _SMALL_CALL and job.replicates * exact.seconds(job) > _SLOW_FIT_SECONDS
+        return is_concrete and is_slow
 
     @functools.cached_property
     def _box(self) -> checks.Box | None:
@@ -261,11 +239,6 @@ class AutoSolver:
         if box is None and may_guess and self.job.dim <= MAX_DIM:
             return self.source.likely_box()
         return box
-
-    @functools.cached_property
-    def _survey(self) -> Survey | None:
-        box = self._box
-        return box and Survey.of(self.kernel, self.source, with_volume(box))
 
     def _refined(self, solver: Solver) -> Solver | None:
         if not isinstance(solver, OnGrid) or checks.is_traced(self.kernel, solver):
@@ -303,26 +276,8 @@ def mendable(status: np.ndarray) -> np.ndarray:
     return status * np.isin(status, _WORTH_RETRYING) if status.any() else status
 
 
-def round_up(tol: float) -> float:
-    return float(10 ** np.ceil(np.log10(tol)))
-
-
 def _in_memory(solver: Solver, job: Job) -> Solver | None:
     return solver if solver.memory(job) <= hardware.memory() / 2 else None
-
-
-@partial(jax.jit, static_argnums=4)
-def _trial(solver: Solver, kernel: Kernel, problem: Problem, lam: Array, power: int) -> list:
-    """The errors of this solver and of a dense one, at the points of the pilot."""
-    source = Drawn(fixed_key(), problem, _TRIAL_SIZE, lam.dtype)
-    x, errors = source.pilot(2048).x, []
-    for each in solver.set_up(kernel, source), _DENSE:
-        sums = each.sums(source.rows(None, source.capacity), power)
-        sample = Sample(kernel, source, jnp.array(source.capacity), sums)
-        fit = each.solve(sample, lam) if power == 2 else each.kernel_ridge(sample, lam)
-        error = norm(fit.at(Nodes(x, each.tabulate(x)))[:, 0] - jax.vmap(problem.target)(x))
-        errors.append(poison(error, (fit.status[0] == 0) & each.covers(x)))
-    return errors
 
 
 def share_one_shape(autos: list[AutoSolver]) -> None:
@@ -332,30 +287,3 @@ def share_one_shape(autos: list[AutoSolver]) -> None:
         alike = [other for a, other in smooth if a.job.dim == auto.job.dim]
         with checks.precision(auto.job.dtype):
             auto.linear = OnExpansion(expand_like(auto.kernel, expansion, alike))
-
-
-def admit(solver: Solver, job: Job, obstacle: str = "") -> Solver:
-    """The solver, unless the job would exceed the memory or take hours."""
-    if job.nodes:
-        what = f"the error of {job.lams} values of lam at {job.nodes} nodes"
-        hardware.require_memory(job.result_bytes, what, "pass lam in parts, or lower the nodes")
-    # The estimates would take longer than so small a fit.
-    if job.size <= 1024 and job.replicates == job.outputs == 1:
-        return solver
-    what, remedy = f"{solver.name} at size {job.size}", obstacle or _linear_time(job.dim)
-    hours = job.replicates * solver.seconds(job) / 3600
-    if hours > solver.hours_allowed:
-        raise ValueError(
-            f"{what} would take about {hours:.3g} hours; {remedy}. "
-            "To run it anyway, pass solver=solvers.Krylov(max_hours=math.inf)"
-        )
-    if _TILED.memory(job) + job.result_bytes < hardware.memory():
-        remedy = f"Krylov(store=False) holds no matrix; {remedy}"
-    hardware.require_memory(solver.memory(job) + job.result_bytes, what, remedy)
-    return solver
-
-
-def _linear_time(dim: int) -> str:
-    if dim > MAX_DIM:
-        return f"in {dim} dimensions, only a kernel of finite rank takes linear time"
-    return "solvers.LowRank(tol=1e-3) takes linear time"

@@ -145,7 +145,8 @@ def _by_size(
         for arm, auto in reversed(options):
             job = auto.job._replace(size=int(sizes[index]), smallest_lam=float(lams[index].min()))
             with checks.precision(job.dtype):
-                methods[index] = method = Method(arm, auto, auto.choose(job, kinds[index]))
+                solver = auto.of_kind(kind, job) if (kind := kinds[index]) else auto.choose(job)
+            methods[index] = method = Method(arm, auto, solver)
             if method.solver.streams:
                 break
         options[-1][1].admitted(method.solver, job)

@@ -26,7 +26,7 @@ class Sweep(Estimate):
         status: of shape `(sizes, lams)`; the `jaxcoef.Status` of a failed replicate, or 0.
         extras: further quantities by name, each an `Estimate`.
         group_means: the mean error by each group of quadrature nodes.
-        refinement: the mean of what `LowRank(tol=...)` is estimated to change in the error.
+        refinement: the mean of what a grid of splines is estimated to change in the error.
         unresolved: the mean of what all the groups are estimated to miss alike.
         info: the key, the problem's description, the dtype, the versions and the device.
     """
@@ -59,7 +59,7 @@ class Sweep(Estimate):
 
     @property
     def approximation(self) -> np.ndarray:
-        """The estimated error in `mean` from `LowRank(tol=...)`, and otherwise 0."""
+        """The estimated error in `mean` from a grid of splines, and otherwise 0."""
         return np.abs(self.refinement)
 
     @property

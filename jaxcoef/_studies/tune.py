@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -19,8 +20,8 @@ from .._montecarlo.expected_error import expected_error
 from .._sampling.problem import Problem, require_problem
 from .._solvers.base import Solver
 from .estimate import Estimate
-from .lam_search import limit_scale
-from .plan import Arm, choose
+from .lam_search import limit_scale, may_approximate, searched_lams
+from .plan import Arm, Request, choose
 from .result import Sweep
 from .sweep import sweep
 
@@ -82,7 +83,7 @@ def tune(
         key: as in `sweep`, like `problem`, `replicates`, `solver`, `tol`, `estimator` and `dtype`.
         size: the sample size.
         lam_range: by default, from `1e-9` (`1e-5` in float32) to `10` times `sup|k|**2`, or
-            `sup|k|` for kernel ridge, or 1 for a function.
+            `sup|k|` for kernel ridge, or 1 for a function. On a grid, a trial narrows it first.
         parameters: picks the kernel's parameters to tune as well: `lambda k: k.width`, say, or
             `jax.tree.leaves` for all. They keep their signs, and reach a local minimum.
         steps: Adam's steps on those parameters, each of which fits every replicate.
@@ -113,8 +114,13 @@ def tune(
 
         if lam_range is not None:
             return _tune_lam(errors, problem, np.log(lam_range))
-        scale = limit_scale(key, Arm(problem, as_estimator(estimator)), dtype)
-        return _tune_lam(errors, problem, np.log(scale * np.array(tolerances.TUNED_RANGE(dtype))))
+        arm, request = Arm(problem, as_estimator(estimator)), Request.of(solver, dtype, tol)
+        ends = limit_scale(key, arm, dtype) * np.array(tolerances.TUNED_RANGE(dtype))
+        if may_approximate([arm], [size], ends, request):
+            # A grid that served the whole range would be far finer than the minimum needs.
+            trial = partial(sweep, key, problem, [size], estimator=estimator)
+            ends = searched_lams(trial, key, [arm], [size], request, None)[[0, -1]]
+        return _tune_lam(errors, problem, np.log(ends))
 
     with checks.precision(dtype), without_mesh():
         tuned = best_lam(problem)

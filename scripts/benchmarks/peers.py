@@ -121,5 +121,5 @@ def laplace_on_a_line(x, y, lam, width):
         return (np.cumsum(rise * v) / rise + rise * np.cumsum((v / rise)[::-1])[::-1] - v) / len(x)
 
     matrix = LinearOperator((len(x), len(x)), product, product)
-    fitted[order] = product(scipy_lsqr(matrix, y[order], lam**0.5, 1e-14, 1e-14, 0, 2000)[0])
+    fitted[order] = product(lsqr(matrix, y[order], lam**0.5, 1e-14, 1e-14, 0, 2000)[0])
     return fitted

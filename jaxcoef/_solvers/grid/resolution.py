@@ -45,7 +45,7 @@ class Survey(NamedTuple):
                 points = np.random.default_rng(0).permutation(np.clip(np.asarray(x), low, high))
             return cls(kernel, low, high, points, _is_stationary(kernel, low, high))
 
-    def grid(self, job: Job, tol: float, fewest: int | None) -> tuple[Grid, float]:
+    def grid(self, job: Job, tol: float, fewest: int | None = None) -> tuple[Grid, float]:
         """The coarsest grid that is likely to meet `tol`, and by what factor it may miss."""
         dim = len(self.low)
         fewest = fewest or _USUAL_CELLS[self.is_stationary][dim]

@@ -1,0 +1,49 @@
+"""Refusing a job that would exceed the memory or take hours, with the way on."""
+
+import numpy as np
+
+from .._core import hardware
+from .base import Job, Solver
+from .expansion import MAX_DIM
+from .krylov import Krylov
+
+_TILED = Krylov(store=False)
+
+
+def admit(solver: Solver, job: Job, obstacle: str = "") -> Solver:
+    """The solver, unless the job would exceed the memory or take hours."""
+    if job.nodes:
+        what = f"the error of {job.lams} values of lam at {job.nodes} nodes"
+        hardware.require_memory(job.result_bytes, what, "pass lam in parts, or lower the nodes")
+    # The estimates would take longer than so small a fit.
+    if job.size <= 1024 and job.replicates == job.outputs == 1:
+        return solver
+    what, remedy = f"{solver.name} at size {job.size}", obstacle or _linear_time(job.dim)
+    hours = job.replicates * solver.seconds(job) / 3600
+    if hours > solver.hours_allowed:
+        raise ValueError(
+            f"{what} would take about {hours:.3g} hours; {remedy}. "
+            "To run it anyway, pass solver=solvers.Krylov(max_hours=math.inf)"
+        )
+    if _TILED.memory(job) + job.result_bytes < hardware.memory():
+        remedy = f"Krylov(store=False) holds no matrix; {remedy}"
+    hardware.require_memory(solver.memory(job) + job.result_bytes, what, remedy)
+    return solver
+
+
+def _linear_time(dim: int) -> str:
+    if dim > MAX_DIM:
+        return f"in {dim} dimensions, only a kernel of finite rank takes linear time"
+    return "solvers.LowRank(tol=1e-3) takes linear time"
+
+
+def no_grid_serves(job: Job, tol: float, likely_error: float) -> str:
+    reason = f"no grid is fine enough for this kernel and lam to {tol:g}"
+    if (loose := round_up(likely_error)) >= 1:
+        return f"{reason}; raise lam"
+    way = f"tol={loose:g}" if job.is_study else f"solver=solvers.LowRank(tol={loose:g})"
+    return f"{reason}; raise lam, or pass {way}"
+
+
+def round_up(tol: float) -> float:
+    return float(10 ** np.ceil(np.log10(tol)))
