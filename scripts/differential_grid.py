@@ -81,7 +81,9 @@ class Case:
 
         def transform(unit):
             z = jax.scipy.special.ndtri(unit)
-            sphere = 0.5 + 0.5 * z / jnp.linalg.norm(z) if dim > 1 else jnp.sin(3 * unit) ** 2
+            sphere = (
+                0.5 + 0.5 * z / jnp.linalg.norm(z + 1e-9) if dim > 1 else jnp.sin(3 * unit) ** 2
+            )
             ties = jnp.floor(unit * 23) / 23
             return which @ jnp.stack([unit, unit**4, sphere, 0.5 + 0.1 * z, ties]) * self.sides
 

@@ -134,11 +134,11 @@ def test_a_fit_refines_its_grid_and_then_names_the_tol_that_serves(monkeypatch):
     monkeypatch.setattr(resolution.Survey, "_excess", lambda *_: 0)
     monkeypatch.setattr(resolution, "MAX_CELLS", 48)
     (x, y), kernel = data(600), k.Epanechnikov(0.3)
-    with pytest.raises(ValueError, match=r"LowRank\(tol=0.01\)"):
+    with pytest.raises(ValueError, match=r"2.0e-02.*LowRank\(tol=0.1\)"):
         jc.fit(kernel, x, y, 1e-6, solver=LowRank(tol=1e-7, terms=16))
-    model = jc.fit(kernel, x, y, 1e-6, solver=LowRank(tol=1e-2, terms=16))
+    model = jc.fit(kernel, x, y, 1e-6, solver=LowRank(tol=0.1, terms=48))
     assert model.shortcut.grid.splines.cells == (48,)
-    assert relative(model(x)[None], np.asarray(jc.fit(kernel, x, y, [1e-6])(x))) < 1e-2
+    assert relative(model(x)[None], np.asarray(jc.fit(kernel, x, y, [1e-6])(x))) < 0.1
 
 
 def test_a_long_fit_is_exact_unasked_and_stays_so(tmp_path):
@@ -179,7 +179,7 @@ def test_what_no_grid_can_serve_is_refused_with_a_way_on():
 @pytest.mark.usefixtures("impatient")
 def test_a_sweep_takes_the_grid_unasked_and_counts_its_error(tmp_path):
     extras = {"sup": jc.measures.Sup(), "beyond": lambda predict, problem: predict([1.5])[:, 0]}
-    run = functools.partial(jc.sweep, KEY, ROUGH, [50, 1500], LAMS, extras=extras, slopes=True)
+    run = functools.partial(jc.sweep, KEY, ROUGH, [50, 1500], 10 * LAMS, extras=extras, slopes=True)
     study, exact = (
         run(2, checkpoint=tmp_path / "grid"),
         run(2, tol=0, checkpoint=tmp_path / "exact"),
@@ -231,7 +231,7 @@ def test_a_marginal_without_a_box_gets_one_and_a_stray_point_a_wider_one(monkeyp
 
 def test_the_noise_is_averaged_out_on_a_grid():
     run = functools.partial(jc.sweep, KEY, ROUGH, [400], LAMS, 1, extras=[jc.theory.NoiseAverage()])
-    rough, exact = run(solver=LowRank(tol=1e-2, terms=128)), run(tol=0)
+    rough, exact = run(solver=LowRank(tol=1e-2, terms=512)), run(tol=0)
     assert rough.solvers == ("LowRank",)
     for name, extra in rough.extras.items():
         np.testing.assert_allclose(extra.values, exact.extras[name].values, 5e-3)

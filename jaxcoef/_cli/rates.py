@@ -76,7 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.replicates,
         checkpoint=checkpoint,
         solver=_solver(arguments),
-        **({"tol": 0} if arguments.tol == 0 else {}),
+        tol=1e-3 if arguments.tol is None else arguments.tol,
         dtype=arguments.dtype,
         rtol=arguments.rtol,
         max_seconds=arguments.max_seconds,

@@ -130,7 +130,7 @@ def _fit(
         )
         status = first_failure(
             status,
-            flag(~jnp.isfinite(fit.bound), Status.NOT_FINITE),
+            _unless_finite(fit.bound.reshape(len(lams), -1)),
             flag(~(approximation <= estimate.tol), Status.ABOVE_TOLERANCE),
         )
     approximation = approximation.reshape(lam.shape)

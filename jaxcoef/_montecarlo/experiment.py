@@ -176,10 +176,8 @@ class Experiment(eqx.Module):
         estimate, error, noise = self.solver.approximation, seen.error, self.pilot[1]
         assert estimate
         assert self.rival
-        values = seen.fit.at(self.nodes[-1]), coarse.fit.at(self.rival.nodes[-1])
-        change = likely_change(
-            self.rules[-1], self.order, *lax.stop_gradient(values), estimate.share
-        )
+        fits = seen.fit.at(self.nodes[-1]), coarse.fit.at(self.rival.nodes[-1])
+        change = likely_change(self.rules[-1], self.order, *lax.stop_gradient(fits), estimate.share)
         fit = seen.fit, seen.sample.size, seen.lams, self.estimator.power
         approximation = estimate.share * change + estimate.in_error(*fit, noise, error)
         approximation = lax.stop_gradient(approximation)

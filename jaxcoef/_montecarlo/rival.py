@@ -11,6 +11,9 @@ from .._quadrature.space import z_order
 from .._solvers.derivative import Lams
 
 _REGIONS = 32
+# How much of the distance between two fits may lie along their error. It is most where the points
+# crowd on a line. scripts/differential_grid.py tests these.
+_OVERLAP_ON_A_LINE, _OVERLAP = 0.1, 0.02
 
 
 @jax.jit
@@ -33,4 +36,6 @@ def likely_change(
     changes = (apart / error[None] * (misses + apart / 2))[order]
     regions = split_rows(changes, -(-len(order) // _REGIONS), "constant").sum(1)
     distance = norm(apart, 0)
-    return jnp.hypot(regions.sum(0), norm(regions, 0)) + share * distance * (distance / error) / 2
+    overlap = _OVERLAP_ON_A_LINE if rule.points.shape[1] == 1 else _OVERLAP
+    by_distance = distance * (overlap + share * distance / error / 2)
+    return 1.25 * jnp.hypot(regions.sum(0), norm(regions, 0)) + by_distance

@@ -34,7 +34,6 @@ _POOL, _POOL_NUMBERS = 32, 2**23
 _SIDE = 512
 # The fewest plain nodes that the target's extreme values may rest on.
 _FEWEST_NODES = 8
-_TALL_SHARE = 0.01
 
 Pool = Float[Array, "groups pool"]
 
@@ -157,14 +156,13 @@ def _from_cube(
     extremes, strays = _unit_mean(_excess(values, each, 0.01) * masses), _off_trend(x, values, each)
     is_rare = jnp.square(extremes).mean() > _GROUPS * each / _FEWEST_NODES
     # More nodes than that are still too few for a feature that holds much of the target's variance.
-    low, high = jnp.quantile(values[:, :each], jnp.array([0.01, 0.99], values.dtype))
-    usual = jnp.clip(values, low, high)
-    tall, spread = (jnp.square(v) * masses for v in (values - usual, usual - usual.mean()))
-    is_rare |= tall.sum() > _TALL_SHARE * spread.sum()
+    is_rare |= _variance_beyond(values, masses, each, 0.01) > 0.01
+    is_tall = _variance_beyond(values, masses, each, 0.1) > 0.5
     # In the tails every target leaves its trend, and the nodes go there anyway.
     has_strays = (strays * (masses > 0.1)).any()
-    peaked = is_rare | has_strays
+    peaked = is_rare | is_tall | has_strays
     scores = is_rare * extremes + has_strays * _unit_mean(strays * masses)
+    scores += is_tall * _unit_mean(_excess(values, each, 0.1) * masses)
     picks, weights = _half_and_half(scores, each)
     picks = jnp.where(peaked, picks, jnp.arange(each)[None])
     weights = jnp.where(peaked, weights, 1) * jnp.take_along_axis(masses, picks, 1)
@@ -232,6 +230,16 @@ def _excess(values: Pool, each: int, share: float) -> Pool:
     low, high = jnp.quantile(values[:, :each], jnp.array([share, 1 - share], values.dtype))
     excess = jnp.nan_to_num(values - jnp.clip(values, low, high), posinf=0, neginf=0)
     return jnp.square(excess / nonzero(jnp.abs(excess).max()))
+
+
+def _variance_beyond(values: Pool, masses: Pool, each: int, share: float) -> Array:
+    """What lies past the quantiles at this share, over the variance of what lies within them."""
+    low, high = jnp.quantile(values[:, :each], jnp.array([share, 1 - share], values.dtype))
+    usual = jnp.clip(values, low, high)
+    beyond, within = (
+        (jnp.square(v) * masses).sum() for v in (values - usual, usual - usual.mean())
+    )
+    return jnp.where(beyond > 0, beyond / within, 0)
 
 
 def _off_trend(x: Float[Array, "groups*pool d"], values: Pool, each: int) -> Pool:

@@ -31,7 +31,7 @@ class Fit(eqx.Module):
 
     status: Int[Array, " lams"]
     # From a solver that approximates, for each `lam`: the root mean square of `T` times the
-    # coefficients, or where those are read, a bound on the error of the fitted values.
+    # coefficients, or where those are read, a bound on each output's error.
     coef_size: Any = eqx.field(default=None, kw_only=True)
     bound: Any = eqx.field(default=None, kw_only=True)
 

@@ -32,7 +32,7 @@ _REACH = 10
 # The panels on either side of the lag 0, where a cusp lies. Each is a quarter of the last.
 _GRADED_PANELS = {1: 10, 2: 8, 3: 5}
 # Gauss nodes in a cell are as many as these numbers of the kernel's values allow.
-_PROFILE_VALUES, _PAIR_VALUES = 2**24, 2**29
+_PROFILE_VALUES, _PAIR_VALUES = 2**24, 2**28
 
 
 class Core(eqx.Module):

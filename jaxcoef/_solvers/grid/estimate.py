@@ -17,7 +17,7 @@ from ..._kernels.pairwise import Points
 from ..._sampling.source import Data, Given
 from ..base import Approximation, Solver
 from ..derivative import Lams
-from ..fits import Fit, Values
+from ..fits import Fit, Nodes, Values
 from .projection import Grid, Projection, off_diagonal, probe_rows
 
 _EXACT_ROWS, _COMPARED_ROWS = 128, 2**14
@@ -74,22 +74,36 @@ class Misfit(Approximation):
         return jnp.clip(self.ratio / jnp.maximum(1 - self.ratio, 0.1), 0.25, 3)
 
     def in_fitted(self, fit: Fit, rival: Fit, data: Data, is_tikhonov: bool) -> Lams:
+        """The worst over the outputs, each of which has a scale of its own."""
         some = data.spread(_COMPARED_ROWS)
+        fitted, columns = fit.at(Nodes(some.x)), (len(fit.status), -1)
         if self.everywhere is not None:
-            change = _flat(jnp.abs(fit(self.everywhere) - rival(self.everywhere))).max(1)
-            largest = jnp.maximum(jnp.abs(data.y).max(), _flat(jnp.abs(fit(some.x))).max(1))
-            return (self.share * change + _PEAK * fit.bound) / nonzero(largest)
-        fitted = fit(some.x)
-        # Only the paper's estimator has a bound that nothing can amplify.
-        bound = fit.bound if is_tikhonov else fit.bound + _mean_size(fitted - rival(some.x), some)
-        return bound / nonzero(_mean_size(fitted, some))
+            change = fit.at(Nodes(self.everywhere)) - rival.at(Nodes(self.everywhere))
+            error = self.share * jnp.abs(change).max(0).reshape(columns)
+            error += _PEAK * fit.bound.reshape(columns)
+            size = jnp.maximum(
+                jnp.abs(data.y).max(0)[None], jnp.abs(fitted).max(0).reshape(columns)
+            )
+        else:
+            error, size = (
+                fit.bound.reshape(columns),
+                _mean_size(fitted, some.row_weights).reshape(columns),
+            )
+            # Only the paper's estimator has a bound that nothing can amplify.
+            if not is_tikhonov:
+                error += _mean_size(fitted - rival.at(Nodes(some.x)), some.row_weights).reshape(
+                    columns
+                )
+        return (error / nonzero(size)).max(1)
 
     def in_error(
         self, fit: Fit, size: Array, lams: Lams, power: int, noise: Array, error: Lams
     ) -> Lams:
         size, residual = size.astype(lams.dtype), jnp.hypot(noise, error)
         t, knee = (fit.coef_size, jnp.sqrt(lams)) if power == 2 else (residual / lams, lams)
-        first_order = (self.shift + self.uneven / size) * (t + error / (2 * knee))
+        # Kernel ridge's `t` is the residual over lam, of which only the error is smooth.
+        smooth = t + error / (2 * knee) if power == 2 else error / lams
+        first_order = (self.shift + self.uneven / size) * smooth
         # Each centre adds a bump of `E`, which new points meet at random.
         t += (power == 2) * self.size * residual / lams
         bumps = self.square * t**2 / size / nonzero(2 * error)
@@ -104,8 +118,8 @@ class Misfit(Approximation):
 
 def bound_from_exact_rows(
     kernel: Kernel, data: Data, t: Values, fitted: Values, nugget: Array, lams: Lams, power: int
-) -> Lams:
-    """A bound on the root mean square of the error in `fitted`, for any `t` whatever.
+) -> Array:
+    """A bound on the root mean square of the error in each column of `fitted`, for any `t`.
 
     With `p = fitted + nugget t`, the exact fit differs from `p` by at most `|A t - p|`, and by the
     residual `A'(y - p) - lam t` over `2 sqrt(lam)`. A few rows of `K` measure both in linear time.
@@ -116,19 +130,18 @@ def bound_from_exact_rows(
     rows, size = data.places(_EXACT_ROWS), data.size.astype(t.dtype)
     own = fitted + nugget * t
 
-    def mean_size(values: Values, weights: Array) -> Lams:
-        weighted = values * jnp.sqrt(weights[rows] / len(rows))[:, None]
-        return norm(_flat(weighted.reshape(len(rows), len(lams), -1).swapaxes(0, 1)))
-
+    # A row of no weight is predicted too.
+    weights, lams = data.row_weights[rows], jnp.repeat(lams, data.y.shape[1])
+    weights = jnp.maximum(weights, weights.mean())
     image = exact_rows(kernel, data.x[rows], data.x, t * data.centre_weights[:, None]) / size
-    bound = mean_size(image - own[rows], data.row_weights)
-    bound += mean_size(nugget * t[rows], data.row_weights)
+    bound = _mean_size(image - own[rows], weights) + _mean_size(nugget * t[rows], weights)
     if power == 1:
         return bound
-    residual = (jnp.tile(data.y, (1, len(lams))) - own) * data.row_weights[:, None]
-    back = exact_rows(Adjoint(kernel), data.x[rows], data.x, residual) / size
-    back -= t[rows] * jnp.repeat(lams, data.y.shape[1])[None]
-    return bound + mean_size(back, data.centre_weights) / (2 * jnp.sqrt(lams))
+    residual = (jnp.tile(data.y, (1, len(lams) // data.y.shape[1])) - own) * data.row_weights[
+        :, None
+    ]
+    back = exact_rows(Adjoint(kernel), data.x[rows], data.x, residual) / size - lams[None] * t[rows]
+    return bound + _mean_size(back, data.centre_weights[rows]) / (2 * jnp.sqrt(lams))
 
 
 def exact_rows(kernel: Kernel, x: Points, centres: Points, columns: Values) -> Values:
@@ -143,11 +156,5 @@ def exact_rows(kernel: Kernel, x: Points, centres: Points, columns: Values) -> V
     )
 
 
-def _flat(values: Array) -> Array:
-    return values.reshape(len(values), -1)
-
-
-def _mean_size(values: Array, data: Data) -> Lams:
-    """For each `lam`, the weighted root mean square over the rows, with the outputs together."""
-    shares = jnp.sqrt(data.row_weights / len(data.x))
-    return norm(_flat(values.reshape(len(values), len(shares), -1) * shares[None, :, None]))
+def _mean_size(values: Values, weights: Array) -> Array:
+    return norm(values * jnp.sqrt(weights / len(weights))[:, None], 0)
