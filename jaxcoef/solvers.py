@@ -5,6 +5,6 @@ from ._solvers.dense import Dense
 from ._solvers.fits import OverCentres
 from ._solvers.krylov import Krylov
 from ._solvers.low_rank import LowRank
-from ._studies.plan import choose
+from ._studies.choose import choose
 
 __all__ = ["Dense", "Krylov", "LowRank", "OverCentres", "Solver", "choose"]

@@ -260,6 +260,45 @@ def test_derivatives_in_lam_and_in_the_kernel(tilt):
     np.testing.assert_allclose(jax.jit(jax.grad(error))(point), expected, 2e-3)
 
 
+def test_a_derivative_that_leaves_the_stationary_kernels_is_flagged():
+    (x, y), point = data(200), np.array([0.3, 0.0])
+
+    def kernel(width, tilt):
+        return lambda x, u: jnp.exp(-jnp.abs(x[0] / width - u[0] / width)) * (1 + tilt * x[0] ** 2)
+
+    def predicted(width, tilt, solver=LowRank(tol=1e-2).prepare(kernel(*point), x, 1e-3)):  # noqa: B008
+        return jc.fit(kernel(width, tilt), x, y, 1e-3, solver=solver)(0.5)
+
+    assert np.isnan(jax.grad(predicted, 1)(*point))
+    exact = jax.grad(predicted)(*point, Krylov())
+    assert jax.grad(predicted)(*point) == pytest.approx(exact, 2e-3)
+
+
+@pytest.mark.usefixtures("impatient")
+def test_choose_gives_a_grid_only_once_it_has_served(monkeypatch):
+    monkeypatch.setattr(resolution.Survey, "_excess", lambda *_: 0)
+    monkeypatch.setitem(resolution._USUAL_CELLS[True], 1, 128)
+    solver = jc.solvers.choose(ROUGH, 4000, 1e-6)
+    assert solver.method.grid.splines.cells[0] > 128
+    error = jax.jit(lambda lam: jc.expected_error(KEY, ROUGH, 4000, lam, 1, solver=solver))(1e-6)
+    assert error == pytest.approx(jc.expected_error(KEY, ROUGH, 4000, 1e-6, 1), 1e-3)
+    with jax.enable_x64(False):
+        assert isinstance(jc.solvers.choose(ROUGH, 4000, 1e-6), Krylov)
+
+
+def test_an_estimator_may_return_coefficients_of_its_own():
+    class Mean(jc.estimators.Estimator):
+        reads_rows = True
+
+        def fit(self, sample, lams):
+            x, y = sample.rows()
+            return jc.solvers.OverCentres(k.Constant(), x, jnp.outer(0 * lams + 1, y) / len(y))
+
+    x, y = data(100)
+    model = jc.fit(ROUGH.kernel, x, y, 1e-2, solver=LowRank(tol=1e-2, terms=16), estimator=Mean())
+    assert model(0.5) == pytest.approx(y.mean())
+
+
 def test_a_long_run_is_right_while_other_threads_are_busy():
     """Under jaxlib 0.10, its last product used to run out of order."""
     spectrum, lam = 1 / np.arange(1.0, 4001) ** 3, np.geomspace(1e-9, 1e-1, 32)

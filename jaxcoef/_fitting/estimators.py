@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import operator
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -85,21 +86,26 @@ class Estimator(eqx.Module):
     def fitted(self, sample: Sample, lams: Lams, solver: Solver) -> Fit:
         training = Training(self, sample, solver)
         predict = self.fit(training, lams)
-        if isinstance(predict, Fit) and len(training.fits) <= 1:
+        if len(training.fits) == 1 and predict is training.fits[0]:
             return predict
         if not callable(predict):
             raise TypeError(f"an estimator must return a function of points, got {predict!r}")
+        if not isinstance(predict, Fit) or len(training.fits) > 1:
+            rows = sample.source.capacity if self.reads_rows else 64
+            predict = FromFunction(jnp.zeros(lams.shape, jnp.int8), predict, rows)
 
-        def worst(arrays: list, zero: Array) -> Array:
+        def worst(field: str) -> Array:
+            arrays = (getattr(fit, field) for fit in (predict, *training.fits))
             alike = (a if a.shape == lams.shape else a.max() for a in arrays if a is not None)
+            zero = jnp.zeros_like(predict.status if field == "status" else lams)
             return functools.reduce(jnp.maximum, alike, zero)
 
-        return FromFunction(
-            worst([fit.status for fit in training.fits], jnp.zeros(lams.shape, jnp.int8)),
+        fields = "status", "coef_size", "bound"
+        return eqx.tree_at(
+            operator.attrgetter(*fields),
             predict,
-            sample.source.capacity if self.reads_rows else 64,
-            coef_size=worst([fit.coef_size for fit in training.fits], jnp.zeros_like(lams)),
-            bound=worst([fit.bound for fit in training.fits], jnp.zeros_like(lams)),
+            tuple(map(worst, fields)),
+            is_leaf=lambda v: v is None,
         )
 
 

@@ -80,7 +80,7 @@ def _require_tolerance(model: Any) -> None:
         or not (missed := np.asarray(model.status) == Status.ABOVE_TOLERANCE).any()
     ):
         return
-    worst = np.asarray(model.approximation)[missed].max()
+    worst = np.nan_to_num(np.asarray(model.approximation)[missed], nan=1).max()
     raise ValueError(
         f"on the finest grid, the fit's estimated error of {worst:.1e} is above the tolerance; "
         f"pass solver=solvers.LowRank(tol={round_up(worst):g}), or for an exact fit "

@@ -62,7 +62,7 @@ class AutoSolver:
         self.asked, self.kernel, self.source, self.job = asked, kernel, source, job
         # Why no exact solver of linear time serves, if one was looked for.
         self.obstacle = ""
-        self._finer: dict[int, Solver | None] = {}
+        self._successors: dict[tuple[int, Status], Solver | None] = {}
         # A solver of linear time that has passed its checks, if one was asked for or would pay.
         self.linear = self._linear()
 
@@ -120,11 +120,16 @@ class AutoSolver:
         tol = job.tol if job.nodes else tolerances.ACCURACY(job.dtype)
         if self._box is None:
             return None
-        grid, excess = Survey.of(self.kernel, self.source, with_volume(self._box)).grid(job, tol)
-        if excess > _HOPELESS:
+        survey = Survey.of(self.kernel, self.source, with_volume(self._box))
+        grid, excess = survey.grid(job, tol)
+        solver = OnGrid(grid, tol, is_uniform=not job.nodes)
+        if job.smallest_lam < (floor := 2 * solver.floor(job.dtype) * survey.size**job.power):
+            self.obstacle = f"in {job.dtype}, a method of linear time needs lam >= {floor:.2g}"
+        elif excess > _HOPELESS:
             self.obstacle = no_grid_serves(job, tol, tol * excess)
-            return None
-        return OnGrid(grid, tol, is_uniform=not job.nodes)
+        else:
+            return solver
+        return None
 
     def after_failure(self, solver: Solver, job: Job, cause: Status) -> Solver | None:
         """The cheapest solver to try next, if any can be afforded."""
@@ -132,14 +137,9 @@ class AutoSolver:
         may_change = job.is_study or not self.asked
         options = self._stronger(solver, job) if may_change else []
         if not any(option.seconds(job) <= _QUICK_SECONDS for option in options):
-            if cause == Status.ABOVE_TOLERANCE:
-                options += filter(None, [self._refined(solver)])
-            elif cause == Status.OUTSIDE_BOX:
-                options += filter(None, [self._widened(solver)])
-        # A tolerance that one replicate misses, most of them miss. Other failures are rare.
-        again = (
-            job._replace(replicates=1) if job.is_study and cause != Status.ABOVE_TOLERANCE else job
-        )
+            options += filter(None, [self._mended(solver, cause)])
+        # What fails one replicate on a grid fails most of them. Other failures are rare.
+        again = job._replace(replicates=1) if job.is_study and not solver.tolerance else job
         for option in sorted(options, key=lambda option: option.seconds(job)):
             with contextlib.suppress(ValueError):
                 return self.admitted(option, again)
@@ -240,31 +240,38 @@ class AutoSolver:
             return self.source.likely_box()
         return box
 
-    def _refined(self, solver: Solver) -> Solver | None:
-        if not isinstance(solver, OnGrid) or checks.is_traced(self.kernel, solver):
+    def _mended(self, solver: Solver, cause: Status) -> Solver | None:
+        """The same method, changed to meet this cause. All sizes share it, and so its set-up."""
+        mend = {Status.ABOVE_TOLERANCE: self._refined, Status.OUTSIDE_BOX: self._widened}.get(cause)
+        if mend is None or checks.is_traced(self.kernel, solver):
             return None
-        if id(solver) not in self._finer:
-            splines = solver.grid.splines
-            survey = Survey.of(self.kernel, self.source, (splines.low, splines.high))
-            grid = survey.refined(solver.grid, self.job)
-            self._finer[id(solver)] = dataclasses.replace(solver, grid=grid) if grid else None
-        return self._finer[id(solver)]
+        if (known := (id(solver), cause)) not in self._successors:
+            self._successors[known] = mend(solver)
+        return self._successors[known]
+
+    def _refined(self, solver: Solver) -> Solver | None:
+        if not isinstance(solver, OnGrid):
+            return None
+        splines = solver.grid.splines
+        survey = Survey.of(self.kernel, self.source, (splines.low, splines.high))
+        grid = survey.refined(solver.grid, self.job)
+        return dataclasses.replace(solver, grid=grid) if grid else None
 
     def _widened(self, solver: Solver) -> Solver | None:
-        """The same kind of solver on a wider box, once, if the box was a guess."""
+        """As accurate a solver on twice the box, once, if the box was a guess."""
         is_given = self.source.box() is not None or getattr(self.asked, "box", None)
-        return None if is_given or solver is self._wider else self._wider
-
-    @functools.cached_property
-    def _wider(self) -> Solver | None:
-        if self._box is None or checks.is_traced(self.kernel):
+        if is_given or self._box is None or self._is_wide(solver):
             return None
-        (low, high), tol = self._box, self.asked.tolerance if self.asked else self.job.tol
+        (low, high), request = self._box, LowRank(tol=solver.tolerance or None)
         box = low - (high - low) / 2, high + (high - low) / 2
         with contextlib.suppress(NotExpandableError):
-            wider = LowRank(tol=tol or None).for_job(self.kernel, self.source, box, self.job)
-            return self._checked(wider)
+            return self._checked(request.for_job(self.kernel, self.source, box, self.job))
         return None
+
+    def _is_wide(self, solver: Solver) -> bool:
+        assert self._box
+        low, high = self._box
+        return bool(solver.covers((high + (high - low) / 4)[None]))
 
 
 def kind_of(solver: Solver) -> Kind:

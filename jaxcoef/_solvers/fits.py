@@ -69,13 +69,20 @@ class OverCentres(Fit):
         self.status = jnp.zeros(len(coef), jnp.int8) if status is None else status
 
     def at(self, nodes: Nodes) -> Values:
-        def summed() -> Values:
-            columns = self.coef.reshape(-1, len(self.centres)).T
-            return Tiled(self.kernel, nodes.points, self.centres).times(columns)
+        series, x = self.series, nodes.points
 
-        if self.series is None:
-            return summed()
-        return where_covered(self.series, nodes.points, summed)
+        def summed(x: Points) -> Values:
+            columns = self.coef.reshape(-1, len(self.centres)).T
+            return Tiled(self.kernel, x, self.centres).times(columns)
+
+        if series is None:
+            return summed(x)
+
+        # A point outside the box costs a sum over the centres, but only for its own tile.
+        def tile(x: Points) -> Values:
+            return where_covered(series, x, lambda: summed(x))
+
+        return where_covered(series, x, lambda: map_rows(tile, x, tile_rows(len(self.centres))))
 
 
 class InSeries(Fit):

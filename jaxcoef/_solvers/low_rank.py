@@ -69,7 +69,7 @@ class LowRank(Solver):
         job = Job.of(len(x), x.shape[1], checks.working_dtype(x), checks.regularization("lam", lam))
         kernel = stage(as_kernel(kernel), job.dim, job.dtype)
         source = Given(checks.cast(x, job.dtype), x, None, len(x))
-        return self.holding(self.for_job(kernel, source, Given(x, x, None, len(x)).box(), job))
+        return self.holding(self.for_job(kernel, source, source.box(), job))
 
     def holding(self, method: Solver) -> "LowRank":
         return eqx.tree_at(lambda s: s.method, self, method, is_leaf=lambda node: node is None)

@@ -10,12 +10,10 @@ from .._core import checks
 from .._core.function import Function, is_opaque
 from .._core.status import Status
 from .._fitting.estimators import Estimator, with_solver
-from .._fitting.users_function import as_estimator
-from .._sampling.problem import Problem, require_problem, sample_size, staged
+from .._sampling.problem import Problem, staged
 from .._sampling.source import Drawn
 from .._solvers.auto import AutoSolver, Kind, share_one_shape
 from .._solvers.base import Job, Solver
-from .._solvers.low_rank import LowRank
 
 FLOAT64 = np.dtype(np.float64)
 
@@ -68,27 +66,6 @@ class Request(NamedTuple):
         if tol == 0 and getattr(solver, "tolerance", 0):
             raise ValueError(f"tol=0 demands an exact solver, and {solver!r} has a tol of its own")
         return cls(solver, dtype, tol, needs_modes)
-
-
-def choose(
-    problem: Problem, size: int, lam: Any, *, estimator: Any = None, tol: float = 1e-3
-) -> Solver:
-    """The solver that `sweep` would use, in JAX's current dtype, to pass to a pure function.
-
-    A `LowRank` comes prepared for this problem and estimator, and for every `lam` from the smallest
-    given. It may approximate within `tol`, as in `sweep`.
-    """
-    lam = checks.regularization("lam", lam)
-    if checks.is_traced(require_problem(problem), lam):
-        raise TypeError("choose probes the kernel, so problem and lam must be concrete, not traced")
-    sizes, lams = np.array([sample_size("size", size)]), np.reshape(np.asarray(lam), (1, -1))
-    with jax.core.eval_context():
-        arm, request = (
-            Arm(problem, as_estimator(estimator)),
-            Request.of(None, checks.default_dtype(), tol),
-        )
-        [[method]] = plan([arm], sizes, lams, request, 1, widen=False)
-    return LowRank().holding(method.solver) if method.solver.streams else method.solver
 
 
 def plan(

@@ -19,9 +19,11 @@ from .._fitting.users_function import as_estimator
 from .._montecarlo.expected_error import expected_error
 from .._sampling.problem import Problem, require_problem
 from .._solvers.base import Solver
+from . import hosts
+from .choose import choose
 from .estimate import Estimate
 from .lam_search import limit_scale, may_approximate, searched_lams
-from .plan import Arm, Request, choose
+from .plan import Arm, Request
 from .result import Sweep
 from .sweep import sweep
 
@@ -122,7 +124,7 @@ def tune(
             ends = searched_lams(trial, key, [arm], [size], request, None)[[0, -1]]
         return _tune_lam(errors, problem, np.log(ends))
 
-    with checks.precision(dtype), without_mesh():
+    with checks.precision(dtype), without_mesh(), hosts.one_plan():
         tuned = best_lam(problem)
         if parameters is not None:
             steps = checks.count("steps", steps)
@@ -211,14 +213,18 @@ def _tune_kernel(
     state, path = optimizer.init(point), []
     for _ in range(steps):
         now = jax.device_get(point)
-        # An expansion serves only nearby kernels, and costs a compilation when it changes.
-        fixed = solver
-        if size > 4096 and not solver:
-            fixed = choose(
-                problem_with(now[0]), size, now[1], estimator=estimator, tol=options["tol"]
-            )
-        value, gradient = objective(point, fixed)
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((value, gradient))):
+        # A grid may fail where an exact solver would not, as for a parameter that moves a kernel
+        # of `x - u` out of that form.
+        for tol in options["tol"], 0:
+            # An expansion serves only nearby kernels, and costs a compilation when it changes.
+            fixed = solver
+            if size > 4096 and not solver:
+                fixed = choose(problem_with(now[0]), size, now[1], estimator=estimator, tol=tol)
+            value, gradient = objective(point, fixed)
+            is_finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((value, gradient)))
+            if is_finite or solver or not (fixed and fixed.tolerance):
+                break
+        if not is_finite:
             break
         path.append((now[0], now[1], np.exp(value)))
         change, state = optimizer.update(gradient, state, point)

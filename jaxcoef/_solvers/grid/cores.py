@@ -24,6 +24,7 @@ from ..._kernels.algebra import Kernel
 from ..._kernels.operator import Stored
 from ..._kernels.pairwise import Points, by_coordinate, gram_tile
 from .splines import PIECES, Splines, overlap_add
+from .stationary import pairs_at_lags, with_stationary_derivatives
 
 Vectors = Float[Array, "terms *columns"]
 
@@ -55,7 +56,7 @@ class Toeplitz(Core):
     symbol: Float[Array, "2 *frequencies"]
 
     def __init__(self, kernel: Kernel, splines: Splines) -> None:
-        self.lags = _projected_profile(kernel, splines)
+        self.lags = _projected_profile(with_stationary_derivatives(kernel, splines), splines)
         symbol = jnp.fft.rfftn(self.lags, self.period)
         self.symbol = jnp.stack([symbol.real, symbol.imag])
 
@@ -100,13 +101,6 @@ class Full(Core):
 
     def entries(self, i: Array, j: Array) -> Array:
         return self.stored.matrix[i, j]
-
-
-def pairs_at_lags(splines: Splines, first: Array, others: Array) -> tuple[Points, Points]:
-    """Points and centres that differ by `first` on the first axis, and by `others` on the rest."""
-    middle = (splines.low + splines.high)[None] / 2
-    x = jnp.pad(first[:, None], [(0, 0), (0, others.shape[1])])
-    return middle + x, middle - jnp.pad(others, [(0, 0), (1, 0)])
 
 
 def _projected_profile(kernel: Kernel, splines: Splines) -> Array:

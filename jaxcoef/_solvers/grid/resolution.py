@@ -14,9 +14,9 @@ from ..._kernels.algebra import Kernel
 from ..._kernels.gram import gram_matrix
 from ..._sampling.source import Source
 from ..base import Job
-from .cores import pairs_at_lags
 from .projection import Grid
 from .splines import Splines
+from .stationary import is_stationary
 
 # The cells to start from, by dimension, for a kernel of `x - u` and for any other.
 _USUAL_CELLS = {True: {1: 512, 2: 48**2, 3: 16**3}, False: {1: 256, 2: 32**2, 3: 12**3}}
@@ -35,6 +35,8 @@ class Survey(NamedTuple):
     high: np.ndarray
     points: np.ndarray
     is_stationary: bool
+    # The root mean square of the kernel.
+    size: float
 
     @classmethod
     def of(cls, kernel: Kernel, source: Source, box: Box) -> "Survey":
@@ -43,7 +45,9 @@ class Survey(NamedTuple):
         with jax.core.eval_context():
             if not source.is_traced and len(x := source.pilot(len(points)).x) == len(points):
                 points = np.random.default_rng(0).permutation(np.clip(np.asarray(x), low, high))
-            return cls(kernel, low, high, points, _is_stationary(kernel, low, high))
+            box_alone = Splines(low, high, (1,) * len(low))
+            size = np.sqrt(np.square(gram_matrix(kernel, points[:_ROWS], points[:_ROWS])).mean())
+            return cls(kernel, low, high, points, bool(is_stationary(kernel, box_alone)), size)
 
     def grid(self, job: Job, tol: float, fewest: int | None = None) -> tuple[Grid, float]:
         """The coarsest grid that is likely to meet `tol`, and by what factor it may miss."""
@@ -120,25 +124,3 @@ def _fourth_difference(kernel: Kernel, points: Array, starts: Array, step: Array
     both = gram_matrix(kernel, moved, others), gram_matrix(kernel, others, moved).T
     squares = (jnp.square((signs * values.reshape(5, -1)).sum(0)).mean() for values in both)
     return jnp.sqrt(jnp.maximum(*squares))
-
-
-def _is_stationary(kernel: Kernel, low: np.ndarray, high: np.ndarray) -> bool:
-    """Whether moving both points alike changes nothing, at every scale of their distance."""
-    rng, x = np.random.default_rng(1), _uniform(low, high, 2**16)
-    scales = np.where(np.arange(len(x)) % 2, 1, np.geomspace(1e-3, 1, len(x)))[:, None]
-    u = (x + scales * (rng.permutation(x) - x)).astype(x.dtype)
-    u[:256] = x[:256]
-    change, largest = map(float, _moved(kernel, Splines(low, high, (1,) * len(low)), x, u))
-    rounding = np.finfo(x.dtype).eps * (np.abs([low, high]) / (high - low)).max()
-    return bool(change <= min(1e5 * rounding, 1e-4) * largest)
-
-
-@jax.jit
-def _moved(kernel: Kernel, box: Splines, x: Array, u: Array) -> tuple[Array, Array]:
-    def at_lags(lags: Array) -> Array:
-        return jax.vmap(kernel)(*pairs_at_lags(box, lags[:, 0], lags[:, 1:]))
-
-    values = jax.vmap(kernel)(x, u)
-    # The projection also reads lags that reach beyond the box.
-    change = jnp.abs(values - at_lags(x - u)).max() + 0 * at_lags(10 * (x - u)).sum()
-    return change, jnp.abs(values).max()

@@ -30,7 +30,7 @@ class Gridded(Shortcut):
 
         moments = source.total(term, max(splines.terms, 4096), 0, len(centres), True)
         series = SplineSeries(self.grid.core(kernel).times(moments), splines)
-        some = centres[:: max(len(centres) // _CHECKED_ROWS, 1)]
+        some = source.pilot(_CHECKED_ROWS).x
         exact = exact_rows(*lax.stop_gradient((kernel, some, centres, columns)))
         is_off = norm(lax.stop_gradient(series(some)) - exact, 0) > 2 * self.tol * norm(exact, 0)
         return only_if(~is_off.any() & splines.contains(centres).all(), series)
