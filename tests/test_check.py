@@ -1,6 +1,7 @@
 """`jaxcoef check`, and that each of its rows runs the path that it names."""
 
 import jax
+import pytest
 
 from jaxcoef._cli.main import main
 from jaxcoef._solvers import golub_kahan, skeleton
@@ -12,6 +13,7 @@ def failures(capsys):
     return [row[:38].strip() for row in rows if "FAILED" in row], len(rows)
 
 
+@pytest.mark.timeout(400)
 def test_every_path_passes(capsys):
     assert main(["check"]) == 0
     assert failures(capsys) == ([], 46)

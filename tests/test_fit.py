@@ -275,7 +275,7 @@ def test_ordinary_input_equals_clean_input():
         ({"kernel": lambda x, u: 1 / (x - u)}, "NaN, infinite"),
         ({"kernel": lambda x, u: 1 / (x - u), "solver": Dense()}, "NaN, infinite"),
         ({"x": np.zeros(10**6), "y": np.zeros(10**6), "solver": Dense()}, "GiB"),
-        ({"kernel": k.Laplace(), "x": np.arange(10**7), "y": np.zeros(10**7)}, "hours.*LowRank"),
+        ({"kernel": k.Laplace(), "x": np.zeros((10**6, 4)), "y": np.zeros(10**6)}, "hours.*linear"),
     ],
 )
 def test_bad_input_is_named(change, message):

@@ -99,7 +99,7 @@ def test_a_long_run_reads_only_the_rows_that_it_has_filled():
     rng = np.random.default_rng(0)
     rows, vector = np.linalg.qr(rng.standard_normal((2048, 300))).Q.T, rng.standard_normal(2048)
     basis = np.vstack([rows, np.zeros((212, 2048)), np.full((1536, 2048), np.nan)])
-    direction, length = jax.jit(next_direction)(vector, basis, 300)
+    direction, length, _ = jax.jit(next_direction)(vector, basis, 300)
     oracles.assert_close(direction * length, vector - rows @ vector @ rows, 1e-12)
 
 
@@ -119,8 +119,8 @@ def test_a_new_count_of_replicates_compiles_nothing(compilations):
 def test_a_lone_failure_is_retried_in_one_lane(monkeypatch):
     run, calls = devices.run_replicates, []
 
-    def first_fails(program, arguments, replicates, lanes):
-        batch = jax.tree.map(np.array, run(program, arguments, replicates, lanes))
+    def first_fails(program, arguments, replicates, lanes, workers):
+        batch = jax.tree.map(np.array, run(program, arguments, replicates, lanes, workers))
         calls.append((len(replicates), lanes))
         batch[0].status[:1] = jc.Status.OUT_OF_STEPS * (len(replicates) > 1)
         return batch

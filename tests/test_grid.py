@@ -117,7 +117,7 @@ def test_weights_outputs_and_a_size(power):
     y, weights, lams = (
         np.stack([y, 1e6 * x[:, 0]], 1),
         np.arange(520) % 3,
-        LAMS[1:] * 10 ** (2 - power),
+        LAMS[1:] * 100 ** (2 - power),
     )
     estimator = jc.estimators.KernelRidge() if power == 1 else None
     options = {"weights": weights, "size": 500, "estimator": estimator}
@@ -179,7 +179,9 @@ def test_what_no_grid_can_serve_is_refused_with_a_way_on():
 @pytest.mark.usefixtures("impatient")
 def test_a_sweep_takes_the_grid_unasked_and_counts_its_error(tmp_path):
     extras = {"sup": jc.measures.Sup(), "beyond": lambda predict, problem: predict([1.5])[:, 0]}
-    run = functools.partial(jc.sweep, KEY, ROUGH, [50, 1500], 10 * LAMS, extras=extras, slopes=True)
+    run = functools.partial(
+        jc.sweep, KEY, ROUGH, [50, 1500], 100 * LAMS, extras=extras, slopes=True
+    )
     study, exact = (
         run(2, checkpoint=tmp_path / "grid"),
         run(2, tol=0, checkpoint=tmp_path / "exact"),
@@ -271,7 +273,7 @@ def test_a_derivative_that_leaves_the_stationary_kernels_is_flagged():
 
     assert np.isnan(jax.grad(predicted, 1)(*point))
     exact = jax.grad(predicted)(*point, Krylov())
-    assert jax.grad(predicted)(*point) == pytest.approx(exact, 2e-3)
+    assert jax.grad(predicted)(*point) == pytest.approx(float(exact), 2e-3)
 
 
 @pytest.mark.usefixtures("impatient")
@@ -281,7 +283,7 @@ def test_choose_gives_a_grid_only_once_it_has_served(monkeypatch):
     solver = jc.solvers.choose(ROUGH, 4000, 1e-6)
     assert solver.method.grid.splines.cells[0] > 128
     error = jax.jit(lambda lam: jc.expected_error(KEY, ROUGH, 4000, lam, 1, solver=solver))(1e-6)
-    assert error == pytest.approx(jc.expected_error(KEY, ROUGH, 4000, 1e-6, 1), 1e-3)
+    np.testing.assert_allclose(error, jc.expected_error(KEY, ROUGH, 4000, 1e-6, 1), 1e-3)
     with jax.enable_x64(False):
         assert isinstance(jc.solvers.choose(ROUGH, 4000, 1e-6), Krylov)
 

@@ -193,11 +193,11 @@ def test_a_warning_names_the_replicates_that_failed():
 def test_running_out_of_memory_halves_the_batch(study, monkeypatch):
     run, widths = devices.run_replicates, []
 
-    def cramped(program, arguments, replicates, lanes):
+    def cramped(program, arguments, replicates, lanes, workers):
         widths.append(lanes)
         if lanes > 1:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
-        return run(program, arguments, replicates, lanes)
+        return run(program, arguments, replicates, lanes, workers)
 
     monkeypatch.setattr("jaxcoef.solvers.Solver.lanes", lambda *_: 4)
     monkeypatch.setattr(devices, "run_replicates", cramped)
@@ -254,9 +254,10 @@ def test_quadrature_error_enters_the_standard_error():
 def test_a_grid_of_problems_compiles_once_and_pairs_its_replicates(tmp_path):
     pytest.importorskip("xarray")
     problems = {width: oracles.problem(k.Gaussian(width)) for width in (0.1, 0.3)}
-    before = devices._run._cache_size()
+    runs = devices._run_freely, devices._run_on_one_core
+    before = sum(run._cache_size() for run in runs)
     both = jc.sweep(KEY, problems, [50], LAMS, 4, solver=LowRank())
-    assert devices._run._cache_size() == before + 1
+    assert sum(run._cache_size() for run in runs) == before + 1
     for width, problem in problems.items():
         exact = oracles.replicate_error(
             problem, 2, 50, LAMS, lambda x, u, w=width: oracles.gaussian(x, u, w)
