@@ -231,6 +231,19 @@ def test_a_marginal_without_a_box_gets_one_and_a_stray_point_a_wider_one(monkeyp
         run(solver=LowRank(tol=1e-3, box=(0, 1)))
 
 
+def test_a_run_that_is_too_short_is_lengthened(monkeypatch):
+    monkeypatch.setattr(auto, "_QUICK_SECONDS", 0)
+    monkeypatch.setattr(auto.AutoSolver, "_stronger", lambda *_: [])
+    monkeypatch.setattr("jaxcoef._solvers.grid.solver._SHORT_RUN", 24)
+    large = oracles.problem(1e3 * k.Laplace(0.2))
+    study = jc.sweep(KEY, large, [300], 0.1, 1, solver=LowRank(tol=0.1, terms=256))
+
+    def table(x, u):
+        return 1e3 * np.exp(-abs(np.reshape(x, (-1, 1)) - u.T) / 0.2)
+
+    assert_close(study.errors[0, 0], oracles.replicate_error(large, 0, 300, [0.1], table), 2e-3)
+
+
 def test_the_noise_is_averaged_out_on_a_grid():
     run = functools.partial(jc.sweep, KEY, ROUGH, [400], LAMS, 1, extras=[jc.theory.NoiseAverage()])
     rough, exact = run(solver=LowRank(tol=1e-2, terms=512)), run(tol=0)

@@ -189,7 +189,12 @@ class Experiment(eqx.Module):
                 # In space, its own search is no more accurate than this.
                 tol = max(tol, 1e-2 * (seen.dim > 1))
             misses_tol |= change > tol * jnp.maximum(jnp.abs(values), error)
-        status = first_failure(outcome.status, flag(misses_tol, Status.ABOVE_TOLERANCE))
+        status = first_failure(
+            outcome.status,
+            # Any other failure of the coarser solver shows in the estimate.
+            flag(rival.status == Status.OUT_OF_STEPS, Status.OUT_OF_STEPS),
+            flag(misses_tol, Status.ABOVE_TOLERANCE),
+        )
         return outcome._replace(approximation=approximation, status=status)
 
     @property

@@ -102,8 +102,11 @@ class Source(abc.ABC):
         """A box that holds every point, if the host can tell."""
 
     @abc.abstractmethod
-    def pilot(self, count: int) -> Data:
-        """Rows that show where the points lie, and are the same for every replicate."""
+    def pilot(self, count: int, size: int | None = None) -> Data:
+        """Rows that show where the points lie, and are the same for every replicate.
+
+        They stand for a sample of this size, or else for one of any size.
+        """
 
     @property
     @abc.abstractmethod
@@ -193,7 +196,7 @@ class Given(Source):
         x = np.asarray(self.x)[: self.size]
         return x.min(0), x.max(0)
 
-    def pilot(self, count: int) -> Data:
+    def pilot(self, count: int, size: int | None = None) -> Data:
         return _spread(self.x, self.size, count)
 
     @property
@@ -244,9 +247,10 @@ class Drawn(Source):
         box = low - (high - low) / 100, high + (high - low) / 100
         return box if np.isfinite(box).all() else None
 
-    def pilot(self, count: int) -> Data:
-        # Early rows, where a drift is strong, and late ones.
-        indices = np.arange(count) + np.geomspace(1, 2**20, count).astype(int) - 1
+    def pilot(self, count: int, size: int | None = None) -> Data:
+        # For any size: early rows, where a drift is strong, and late ones.
+        steps = np.linspace(1, size, count) if size else np.geomspace(1, 2**20, count)
+        indices = np.arange(count) + steps.astype(int) - 1
         return Drawn(fixed_key(), self.problem, 0, self.dtype).rows(jnp.asarray(indices), count)
 
     @property

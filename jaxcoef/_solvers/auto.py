@@ -18,7 +18,7 @@ from .dense import Dense
 from .expansion import MAX_DIM, NotExpandableError, expand_like
 from .features import KrylovOnFeatures
 from .grid.resolution import Survey
-from .grid.solver import OnGrid
+from .grid.solver import MAX_STEPS, OnGrid
 from .krylov import Krylov
 from .low_rank import LowRank, with_volume
 from .streamed import OnExpansion, OnOwnFeatures
@@ -120,7 +120,7 @@ class AutoSolver:
         tol = job.tol if job.nodes else tolerances.ACCURACY(job.dtype)
         if self._box is None:
             return None
-        survey = Survey.of(self.kernel, self.source, with_volume(self._box))
+        survey = Survey.of(self.kernel, self.source, with_volume(self._box), job.size)
         grid, excess = survey.grid(job, tol)
         solver = OnGrid(grid, tol, is_uniform=not job.nodes)
         if job.smallest_lam < (floor := 2 * solver.floor(job.dtype) * survey.size**job.power):
@@ -128,7 +128,7 @@ class AutoSolver:
         elif excess > _HOPELESS:
             self.obstacle = no_grid_serves(job, tol, tol * excess)
         else:
-            return solver
+            return solver.for_job(self.kernel, self.source, self._box, job)
         return None
 
     def after_failure(self, solver: Solver, job: Job, cause: Status) -> Solver | None:
@@ -242,7 +242,11 @@ class AutoSolver:
 
     def _mended(self, solver: Solver, cause: Status) -> Solver | None:
         """The same method, changed to meet this cause. All sizes share it, and so its set-up."""
-        mend = {Status.ABOVE_TOLERANCE: self._refined, Status.OUTSIDE_BOX: self._widened}.get(cause)
+        mend: Any = {
+            Status.OUT_OF_STEPS: _with_more_steps,
+            Status.ABOVE_TOLERANCE: self._refined,
+            Status.OUTSIDE_BOX: self._widened,
+        }.get(cause)
         if mend is None or checks.is_traced(self.kernel, solver):
             return None
         if (known := (id(solver), cause)) not in self._successors:
@@ -253,7 +257,7 @@ class AutoSolver:
         if not isinstance(solver, OnGrid):
             return None
         splines = solver.grid.splines
-        survey = Survey.of(self.kernel, self.source, (splines.low, splines.high))
+        survey = Survey.of(self.kernel, self.source, (splines.low, splines.high), self.job.size)
         grid = survey.refined(solver.grid, self.job)
         return dataclasses.replace(solver, grid=grid) if grid else None
 
@@ -272,6 +276,12 @@ class AutoSolver:
         assert self._box
         low, high = self._box
         return bool(solver.covers((high + (high - low) / 4)[None]))
+
+
+def _with_more_steps(solver: Solver) -> Solver | None:
+    if isinstance(solver, OnGrid) and solver.max_steps < MAX_STEPS:
+        return dataclasses.replace(solver, max_steps=MAX_STEPS)
+    return None
 
 
 def kind_of(solver: Solver) -> Kind:

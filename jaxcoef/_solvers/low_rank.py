@@ -76,7 +76,7 @@ class LowRank(Solver):
 
     def for_job(self, kernel: Kernel, source: Source, box: Box | None, job: Job) -> Solver:
         if self.method:
-            return self.method
+            return self.method.for_job(kernel, source, box, job)
         rank = kernel.rank(job.dim) or 0
         own = OnOwnFeatures(rank) if 0 < rank <= MAX_FEATURES else None
         box = box if self.box is None else checks.box_in(self.box, job.dim)
@@ -104,8 +104,9 @@ class LowRank(Solver):
                 raise NotExpandableError(
                     f"LowRank cannot serve this kernel exactly: {error}{way}"
                 ) from None
-        survey = Survey.of(kernel, source, with_volume(box))
-        return OnGrid(survey.grid(job, self.tol, self.terms)[0], self.tol)
+        survey = Survey.of(kernel, source, with_volume(box), job.size)
+        grid = survey.grid(job, self.tol, self.terms)[0]
+        return OnGrid(grid, self.tol).for_job(kernel, source, box, job)
 
     @property
     def tolerance(self) -> float:

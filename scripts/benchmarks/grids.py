@@ -94,10 +94,6 @@ def best_peer(work, expected, draws):
     return f"FINUFFT and CG, {modes} modes", seconds / 2 + draws
 
 
-def _long_sweep(size):
-    return timed(lambda: jc.sweep(KEY, laplace(2).problem(), [size], LAMS, 1), warm=False)[:1]
-
-
 def grids():
     draws = timed(lambda: only_draws(KEY, SIZE))[0]
     drawing, times = ("drawing alone", draws), {}
@@ -120,7 +116,7 @@ def grids():
     usual = "λ from 1e-6", times[laplace(2).name]
     yield Row("sweep, Laplace, d = 2, λ from 1e-9", each, usual, 4, overhead=True, note=set_up)
     for power in 7, 8:
-        seconds, peak = large.alone(_long_sweep, 10**power)
+        seconds, peak = large.alone(large.rough_sweep, 10**power)
         yield Row(
             f"sweep, Laplace, d = 2, one replicate of T = 10^{power}, cold", seconds, note=peak
         )

@@ -16,7 +16,7 @@ from scipy.sparse.linalg import LinearOperator, lsqr
 import jaxcoef as jc
 
 from .report import Row, duration
-from .tools import LAMS, checked, rates, rough, smooth, timed
+from .tools import LAMS, checked, laplace, rates, rough, smooth, timed
 
 
 def _measured(function, *arguments):
@@ -42,6 +42,11 @@ def _sweep(sizes, replicates, lams=LAMS, warm=True):
     return timed(lambda: jc.sweep(jax.random.key(0), problem, sizes, lams, replicates), warm=warm)[
         :1
     ]
+
+
+def rough_sweep(size):
+    problem = laplace(2).problem()
+    return timed(lambda: jc.sweep(jax.random.key(0), problem, [size], LAMS, 1), warm=False)[:1]
 
 
 def _matrix_free(size):

@@ -25,8 +25,6 @@ from ..runs import LANES, by_output, by_row, capacity
 from .cores import Core
 from .splines import Banded
 
-MAX_STEPS = 1024
-
 
 class Means(NamedTuple):
     """A sample's means: `W'W` by the rows' weights and by the centres', `W'y` and `y**2`."""
@@ -48,6 +46,7 @@ class OnSplines(System):
     # What the run may leave in the fitted values, relative to `y`; and the least `lam / norm`.
     stop: float = eqx.field(static=True)
     floor: float = eqx.field(static=True)
+    max_steps: int = eqx.field(static=True)
 
     @abc.abstractmethod
     def _threshold(self, mu: Lams) -> Lams:
@@ -78,7 +77,7 @@ class OnSplines(System):
     def _arnoldi(
         self, times: Callable, u: Vector, mu: Lams, threshold: Lams, count: int, runs: int
     ) -> tuple[Array, Array]:
-        steps = capacity(MAX_STEPS, len(u), min(runs, LANES), u.dtype)
+        steps = capacity(self.max_steps, len(u), min(runs, LANES), u.dtype)
         stride = hardware.current().stride
         return arnoldi(lambda v: times(v) / self.norm, u, mu, threshold, count, steps, stride)
 

@@ -23,7 +23,7 @@ _USUAL_CELLS = {True: {1: 512, 2: 48**2, 3: 16**3}, False: {1: 256, 2: 32**2, 3:
 MAX_CELLS = 2**18
 # A full core has the square of this many entries, and a factorization takes their cube in time.
 _MOST_FULL_TERMS, _MOST_FACTORIZED_TERMS = {1: 4098, 2: 17_000, 3: 18_000}, 4400
-_GROWTH, _FEWEST = 3, 4
+_GROWTH, _FEWEST, _LONG = 3, 4, 2**18
 _ROWS, _COLUMNS = 256, 1024
 
 
@@ -39,20 +39,22 @@ class Survey(NamedTuple):
     size: float
 
     @classmethod
-    def of(cls, kernel: Kernel, source: Source, box: Box) -> "Survey":
+    def of(cls, kernel: Kernel, source: Source, box: Box, size: int) -> "Survey":
         low, high = (np.asarray(corner, source.dtype) for corner in box)
         points = _uniform(low, high, _ROWS + _COLUMNS)
         with jax.core.eval_context():
-            if not source.is_traced and len(x := source.pilot(len(points)).x) == len(points):
+            if not source.is_traced and len(x := source.pilot(len(points), size).x) == len(points):
                 points = np.random.default_rng(0).permutation(np.clip(np.asarray(x), low, high))
             box_alone = Splines(low, high, (1,) * len(low))
-            size = np.sqrt(np.square(gram_matrix(kernel, points[:_ROWS], points[:_ROWS])).mean())
-            return cls(kernel, low, high, points, bool(is_stationary(kernel, box_alone)), size)
+            rms = np.sqrt(np.square(gram_matrix(kernel, points[:_ROWS], points[:_ROWS])).mean())
+            return cls(kernel, low, high, points, bool(is_stationary(kernel, box_alone)), rms)
 
     def grid(self, job: Job, tol: float, fewest: int | None = None) -> tuple[Grid, float]:
         """The coarsest grid that is likely to meet `tol`, and by what factor it may miss."""
         dim = len(self.low)
-        fewest = fewest or _USUAL_CELLS[self.is_stationary][dim]
+        # A long sample has a small error, in which the splines' own error soon shows.
+        is_long = self.is_stationary and dim == 3 and job.nodes and job.size >= _LONG
+        fewest = fewest or _USUAL_CELLS[self.is_stationary][dim] * (_GROWTH if is_long else 1)
         return self._grown([_FEWEST] * dim, fewest, job, tol)
 
     def refined(self, grid: Grid, job: Job) -> Grid | None:

@@ -25,13 +25,15 @@ from ..derivative import Lams, Path, solve
 from ..fits import Fit, Nodes, OverCentres, Values, streamed_sum, where_covered
 from ..runs import LANES, capacity
 from .cores import pair_orders
-from .equations import MAX_STEPS, GridKernelRidge, GridRidge, Means
+from .equations import GridKernelRidge, GridRidge, Means
 from .estimate import Misfit, bound_from_exact_rows
 from .projection import Grid, Projection, project
 from .shortcut import Gridded
 from .splines import CellSums, Rows, SplineSeries
 
 _PILOT_POINTS = 2**14
+# A program with room for only a short run compiles in less time and memory.
+_SHORT_RUN, MAX_STEPS = 192, 1024
 
 
 class GridSums(NamedTuple):
@@ -47,6 +49,7 @@ class OnGrid(Solver):
     tol: float = eqx.field(static=True)
     # Whether `tol` holds at every point of the box, as it must where no one asked for it.
     is_uniform: bool = eqx.field(static=True, default=False)
+    max_steps: int = eqx.field(static=True, default=MAX_STEPS)
     # After `set_up`.
     projection: Projection | None = None
     misfit: Misfit | None = None
@@ -66,6 +69,11 @@ class OnGrid(Solver):
     @property
     def has_smooth_fits(self) -> bool:
         return True
+
+    def for_job(self, kernel: Kernel, source: Source, box: Any, job: Job) -> "OnGrid":
+        # Only a study is sure to try again if a short run is not enough.
+        is_short = job.is_study and 2 * job.krylov_steps < _SHORT_RUN
+        return dataclasses.replace(self, max_steps=_SHORT_RUN if is_short else MAX_STEPS)
 
     def set_up(self, kernel: Kernel, source: Source) -> "OnGrid":
         source.require_like(self.grid.splines.low)
@@ -154,10 +162,10 @@ class OnGrid(Solver):
         terms, lanes = self.grid.splines.terms, min(job.outputs, LANES)
         columns = job.lams * job.outputs
         numbers = 6 * (5**job.dim + 3**job.dim * job.outputs) + (4 + 2**job.dim) * columns
-        numbers += 1.3 * lanes * capacity(MAX_STEPS, terms, lanes, job.dtype)
+        numbers += 1.3 * lanes * capacity(self.max_steps, terms, lanes, job.dtype)
         numbers += terms * (8 * job.needs_modes + 2 * (not self.grid.is_stationary))
         rows = (not job.nodes) * 5.0 * job.size * columns
-        return (numbers * terms + rows + 3 * MAX_STEPS**2) * job.dtype.itemsize
+        return (numbers * terms + rows + 3 * self.max_steps**2) * job.dtype.itemsize
 
     def _means(self, sample: Sample) -> Means:
         splines, sums = self.grid.splines, sample.sums
@@ -173,7 +181,15 @@ class OnGrid(Solver):
         # The splines add up to 1, so these are the mean weights.
         weights = [lax.stop_gradient(gram.bands.sum()) for gram in (means.rows, means.centres)]
         scale = nonzero(size**power * math.prod(weights[:power]))
-        return kind(core, nugget, means, scale, _stop(self.tol, size.dtype), self.floor(size.dtype))
+        return kind(
+            core,
+            nugget,
+            means,
+            scale,
+            _stop(self.tol, size.dtype),
+            self.floor(size.dtype),
+            self.max_steps,
+        )
 
     def floor(self, dtype: np.dtype) -> float:
         """The least `lam` over the matrix's squared norm, at which rounding is well below `tol`."""

@@ -34,11 +34,12 @@ class Rows(NamedTuple):
     values: Float[Array, "n 3**d"]
 
     def times(self, coefficients: Float[Array, "terms k"]) -> Float[Array, "n k"]:
-        terms = (
-            values[:, None] * coefficients.at[indices].get(mode="promise_in_bounds")
-            for indices, values in zip(self.indices.T, self.values.T, strict=True)
-        )
-        return sum(terms, next(terms))
+        def tile(rows: Rows) -> Array:
+            near = coefficients.at[rows.indices].get(mode="promise_in_bounds")
+            terms = (rows.values[:, a, None] * near[:, a] for a in range(near.shape[1]))
+            return sum(terms, next(terms))
+
+        return map_rows(tile, self, tile_rows(4 * self.indices.shape[1] * coefficients.shape[1]))
 
     def transposed_times(self, columns: Float[Array, "n k"], terms: int) -> Float[Array, "terms k"]:
         zero = jnp.zeros_like(columns, shape=(terms, columns.shape[1]))
