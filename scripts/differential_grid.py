@@ -9,6 +9,7 @@ usual grid, and compares the two for each size and `lam`, in a sweep and in a fi
 
 import collections
 import sys
+import warnings
 from typing import NamedTuple
 
 import jax
@@ -101,7 +102,8 @@ class Case:
         problem, key = self.problem(), jax.random.key(self.seed)
         options = {"estimator": jc.estimators.KernelRidge() if self.structure.is_ridge else None}
         (dim, is_stationary, _, cells), sizes = self.structure, [self.size, LARGEST]
-        box = Drawn(None, staged(problem, FLOAT), 0, FLOAT).likely_box()
+        ready = staged(problem, FLOAT)
+        box = Drawn(None, ready, 0, FLOAT).likely_box()
         # Nothing is flagged at such a tolerance, so every estimate can be read.
         grid = LowRank().holding(OnGrid(Grid(Splines(*box, (cells,) * dim), is_stationary), 1e30))
         rough, exact = (
@@ -109,15 +111,21 @@ class Case:
             for solver in (grid, Krylov())
         )
         x, y = jc.sample(key, problem, FITTED)
-        model, right = (
-            jc.fit(problem.kernel, x, y, self.lams, solver=solver, **options)
-            for solver in (grid, Krylov())
+        # Compiled, a fit that fails at one lam is NaN there, and serves the others.
+        (fitted, estimate), (right, _) = (
+            _fitted(ready.kernel, x, y, self.lams, solver, **options) for solver in (grid, Krylov())
         )
-        missed = np.linalg.norm(model(x) - right(x), axis=1) / np.linalg.norm(right(x), axis=1)
+        missed = np.linalg.norm(fitted - right, axis=1) / np.linalg.norm(right, axis=1)
         return {
             "sweep": (np.abs(rough.mean / exact.mean - 1), rough.approximation / rough.mean),
-            "fit": (missed, np.asarray(model.approximation)),
+            "fit": (missed, np.asarray(estimate)),
         }
+
+
+@jax.jit
+def _fitted(kernel, x, y, lams, solver, estimator):
+    model = jc.fit(kernel, x, y, lams, solver=solver, estimator=estimator)
+    return model(x), model.approximation
 
 
 def run(cases=200, seed=0, part=0, parts=1):
@@ -129,7 +137,8 @@ def run(cases=200, seed=0, part=0, parts=1):
         for number in groups[structure]:
             case = Case(np.random.default_rng([seed, number]))
             for entry, (true, estimate) in case.compare().items():
-                judged = (true / np.maximum(estimate, LEAST))[(estimate > 0) & (estimate <= MOST)]
+                is_judged = (estimate > 0) & (estimate <= MOST) & ~np.isnan(true)
+                judged = (true / np.maximum(estimate, LEAST))[is_judged]
                 ratios[entry] += judged.tolist()
                 if (judged > 2).any():
                     print(f"case {number}, {structure}, {entry}: {judged.max():.1f}", flush=True)
@@ -138,6 +147,7 @@ def run(cases=200, seed=0, part=0, parts=1):
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
+    warnings.simplefilter("ignore", RuntimeWarning)
     ratios = run(*map(int, sys.argv[1:]))
     for entry, found in ratios.items():
         middle, high, worst = np.quantile(found, [0.5, 0.99, 1])

@@ -60,10 +60,14 @@ class Misfit(Approximation):
         # What varies within a cell differs between the grids, and acts only at second order.
         first, second = (p.lacking - p.lacking.mean() for p in (fine, coarse))
         uneven = jnp.sqrt(jnp.abs((first * second).mean()) / 2 + first.var() / len(first))
-        # Ties and crowding show in the mean. A spike that no grid resolves may be too rare to.
+        # Crowded points show in the mean. A spike that no grid resolves may be too rare to.
         means = left_out.mean(1)
         shift = jnp.maximum(jnp.abs(means.mean()) - 3 * means.std() / len(means) ** 0.5, 0)
         shift += size * jnp.clip((ratio - 0.7) / 0.2, 0, 1) + jnp.finfo(x.dtype).eps * fine.size
+        # Values that repeat can keep step with both grids, and then no row's mean averages out.
+        ordered = jnp.sort(x, 0)
+        has_ties = (ordered[1:] == ordered[:-1]).mean(0, dtype=x.dtype).max() > 0.5
+        shift += has_ties * jnp.sqrt(jnp.maximum(means.var() - 2 * square / len(x), 0)) / 2
         # A spike that no pair has met covers no more than the share of one pair.
         square += diagonal**2 / left_out.size
         return cls(tol, rival, diagonal, uneven, square, size, shift, ratio)
