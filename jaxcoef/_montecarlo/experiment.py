@@ -176,14 +176,15 @@ class Experiment(eqx.Module):
         estimate, error, noise = self.solver.approximation, seen.error, self.pilot[1]
         assert estimate
         assert self.rival
+        share = estimate.share(self.estimator.power)
         fits = seen.fit.at(self.nodes[-1]), coarse.fit.at(self.rival.nodes[-1])
-        change = likely_change(self.rules[-1], self.order, *lax.stop_gradient(fits), estimate.share)
+        change = likely_change(self.rules[-1], self.order, *lax.stop_gradient(fits), share)
         fit = seen.fit, seen.sample.size, seen.lams, self.estimator.power
-        approximation = estimate.share * change + estimate.in_error(*fit, noise, error)
+        approximation = share * change + estimate.in_error(*fit, noise, error)
         approximation = lax.stop_gradient(approximation)
         misses_tol = ~(approximation <= estimate.tol * nonzero(error))
         for name, values in outcome.extras.items():
-            change, tol = estimate.share * jnp.abs(values - rival.extras[name]), estimate.tol
+            change, tol = share * jnp.abs(values - rival.extras[name]), estimate.tol
             if (measure := self.measures.get(name)) and measure.is_largest:
                 change += estimate.at_centres(*fit, jnp.hypot(noise, error))
                 # In space, its own search is no more accurate than this.

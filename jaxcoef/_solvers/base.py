@@ -154,9 +154,8 @@ class Approximation(eqx.Module):
     # A coarser solver, which reads the same sums. Its difference is one part of the estimate.
     rival: Solver
 
-    @property
     @abc.abstractmethod
-    def share(self) -> Any:
+    def share(self, power: int) -> Any:
         """The error, as a fraction of that difference."""
 
     @abc.abstractmethod

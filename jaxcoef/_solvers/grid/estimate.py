@@ -72,10 +72,12 @@ class Misfit(Approximation):
         square += diagonal**2 / left_out.size
         return cls(tol, rival, diagonal, uneven, square, size, shift, ratio)
 
-    @property
-    def share(self) -> Array:
-        """The changes to ever finer grids fall off at least as `E` does, and so add up to this."""
-        return jnp.clip(self.ratio / jnp.maximum(1 - self.ratio, 0.1), 0.25, 3)
+    def share(self, power: int) -> Array:
+        """The changes to ever finer grids fall off at least as `E` does, and so add up to this.
+
+        Near a pole of kernel ridge they are less regular.
+        """
+        return jnp.clip(self.ratio / jnp.maximum(1 - self.ratio, 0.1), 0.25, 3) * (1 + (power == 1))
 
     def in_fitted(self, fit: Fit, rival: Fit, data: Data, is_tikhonov: bool) -> Lams:
         """The worst over the outputs, each of which has a scale of its own."""
@@ -83,7 +85,7 @@ class Misfit(Approximation):
         fitted, columns = fit.at(Nodes(some.x)), (len(fit.status), -1)
         if self.everywhere is not None:
             change = fit.at(Nodes(self.everywhere)) - rival.at(Nodes(self.everywhere))
-            error = self.share * jnp.abs(change).max(0).reshape(columns)
+            error = self.share(2 if is_tikhonov else 1) * jnp.abs(change).max(0).reshape(columns)
             error += _PEAK * fit.bound.reshape(columns)
             size = jnp.maximum(
                 jnp.abs(data.y).max(0)[None], jnp.abs(fitted).max(0).reshape(columns)
