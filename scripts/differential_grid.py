@@ -105,7 +105,7 @@ class Case:
         ready = staged(problem, FLOAT)
         box = Drawn(None, ready, 0, FLOAT).likely_box()
         # Nothing is flagged at such a tolerance, so every estimate can be read.
-        grid = LowRank().holding(OnGrid(Grid(Splines(*box, (cells,) * dim), is_stationary), 1e30))
+        grid = LowRank().holding(OnGrid(Grid(Splines(*box, (cells,) * dim), is_stationary), 1e300))
         rough, exact = (
             jc.sweep(key, problem, sizes, self.lams, 1, solver=solver, **options)
             for solver in (grid, Krylov())

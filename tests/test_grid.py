@@ -206,7 +206,7 @@ def test_a_sweep_takes_the_grid_unasked_and_counts_its_error(tmp_path):
 
 def test_a_spike_that_no_grid_resolves_is_put_back_or_counted():
     problem = oracles.problem(k.Gaussian(0.2) + 0.3 * k.Laplace(1e-5))
-    grid = LowRank(tol=10.0, terms=64)
+    grid = LowRank(tol=1e9, terms=64)
     rough, right = (jc.sweep(KEY, problem, [1500], LAMS, 2, solver=s) for s in (grid, Krylov()))
     assert rough.solvers == ("LowRank",)
     assert (np.abs(rough.mean - right.mean) < 2 * rough.approximation).all()

@@ -24,7 +24,7 @@ from .._quadrature.choice import Rules, limit_rules
 from .._quadrature.rule import Norms, integrate
 from .._sampling.problem import Problem
 from .._sampling.source import Data, Drawn, Sample, Source
-from .._solvers.base import Solver
+from .._solvers.base import Solver, with_caution
 from .._solvers.derivative import Lams
 from .._solvers.fits import Fit, Nodes
 from .measure import Measure, Replicate, recorded
@@ -181,7 +181,7 @@ class Experiment(eqx.Module):
         change = likely_change(self.rules[-1], self.order, *lax.stop_gradient(fits), share)
         fit = seen.fit, seen.sample.size, seen.lams, self.estimator.power
         approximation = share * change + estimate.in_error(*fit, noise, error)
-        approximation = lax.stop_gradient(approximation)
+        approximation = lax.stop_gradient(error * with_caution(approximation / nonzero(error)))
         misses_tol = ~(approximation <= estimate.tol * nonzero(error))
         for name, values in outcome.extras.items():
             change, tol = share * jnp.abs(values - rival.extras[name]), estimate.tol

@@ -171,3 +171,8 @@ class Approximation(eqx.Module):
     @abc.abstractmethod
     def at_centres(self, fit: Fit, size: Any, lams: Lams, power: int, residual: Lams) -> Lams:
         """What they miss in the fit's value at a centre."""
+
+
+def with_caution(relative_error: Lams) -> Lams:
+    """From about 1%, the rival is too coarse to show how fast the error falls."""
+    return relative_error * (1 + 100 * relative_error)

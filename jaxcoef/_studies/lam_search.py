@@ -16,7 +16,7 @@ from .plan import Arm, Method, Request, plan
 
 # The trial and the study have equally many values, so they share their compilation.
 _COLUMNS, _REPLICATES = 25, 8
-_TRIAL_TOL = 2e-2
+_TRIAL_TOL = 5e-2
 
 
 class _Search(NamedTuple):

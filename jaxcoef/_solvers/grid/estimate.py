@@ -15,7 +15,7 @@ from ..._kernels.algebra import Adjoint, Kernel
 from ..._kernels.operator import Tiled
 from ..._kernels.pairwise import Points
 from ..._sampling.source import Data, Given
-from ..base import Approximation, Solver
+from ..base import Approximation, Solver, with_caution
 from ..derivative import Lams
 from ..fits import Fit, Nodes, Values
 from .projection import Grid, Projection, off_diagonal, probe_rows
@@ -100,7 +100,8 @@ class Misfit(Approximation):
                 error += _mean_size(fitted - rival.at(Nodes(some.x)), some.row_weights).reshape(
                     columns
                 )
-        return (error / nonzero(size)).max(1)
+        worst = (error / nonzero(size)).max(1)
+        return worst if is_tikhonov else with_caution(worst)
 
     def in_error(
         self, fit: Fit, size: Array, lams: Lams, power: int, noise: Array, error: Lams
