@@ -174,5 +174,5 @@ class Approximation(eqx.Module):
 
 
 def with_caution(relative_error: Lams) -> Lams:
-    """From about 1%, the rival is too coarse to show how fast the error falls."""
-    return relative_error * (1 + 100 * relative_error)
+    """With a margin, which grows from about 1%, where the rival is too coarse to say much."""
+    return 1.4 * relative_error * (1 + 100 * relative_error)
