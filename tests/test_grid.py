@@ -326,3 +326,26 @@ def test_a_long_run_is_right_while_other_threads_are_busy():
     with ThreadPoolExecutor(3) as pool:
         for t in pool.map(lambda _: np.asarray(solve(b)), range(6)):
             assert_close(t, b / (spectrum + lam[:, None]), 1e-8)
+
+
+def test_a_run_on_a_symmetric_matrix_gives_the_powers_of_its_square():
+    spectrum, b = (-1.0) ** np.arange(300) / np.arange(1.0, 301) ** 2, np.full(300, 300**-0.5)
+    run = functools.partial(arnoldi, lambda v: spectrum * v, count=2, max_steps=128, stride=1)
+    powers, converged = jax.jit(functools.partial(run, squared=True))(b, LAMS, 1e-12 + 0 * LAMS)
+    assert converged.all()
+    for order, power in enumerate(powers, 1):
+        assert_close(power, spectrum * b / (spectrum**2 + LAMS[:, None]) ** order, 1e-9)
+
+
+def test_a_kernel_that_only_seems_symmetric_is_solved_as_it_is(monkeypatch):
+    monkeypatch.setattr("jaxcoef._solvers.grid.solver.is_symmetric", lambda *_: True)
+    (x, y), kernel = data(600), k.Shifted(k.Laplace(0.3), 1e-3)
+    model = jc.fit(kernel, x, y, LAMS, solver=LowRank(tol=1e-3, terms=2048))
+    matrix = np.asarray(jc.gram(kernel, x))
+    assert (relative(model(x), svd_coef(matrix, y, LAMS) @ matrix.T) < 1e-3).all()
+
+
+def test_select_names_the_tol_that_serves(monkeypatch):
+    monkeypatch.setattr(resolution, "MAX_CELLS", 48)
+    with pytest.raises(ValueError, match=r"LowRank\(tol=0.1\)"):
+        jc.select(k.Epanechnikov(0.3), *data(600), [1e-6], "holdout", solver=LowRank(tol=1e-7))

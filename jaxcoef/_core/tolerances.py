@@ -24,6 +24,11 @@ MOMENTS_FLOOR = ByDtype(1e-10, 1e-4)
 KRYLOV_STOP = ByDtype(1e-8, 1e-4)
 # The best that an expansion can do, relative to the kernel's size.
 EXPANSION_ROUNDING = ByDtype(2e-14, 2e-6)
+# The range of a run's stop on a grid, relative to `y`; and the least floor on `mu` there.
+GRID_STOPS = ByDtype((1e-10, 1e-8), (1e-6, 1e-6))
+GRID_FLOOR = ByDtype(1e-12, 1e-4)
+# A grid's core counts as symmetric within this.
+GRID_SKEW = ByDtype(1e-12, 1e-5)
 
 # The ranges of `mu` that `tune` scans, and in decades those that `sweep` tries in turn.
 TUNED_RANGE = ByDtype((1e-9, 10), (1e-5, 10))

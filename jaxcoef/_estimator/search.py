@@ -11,7 +11,7 @@ from .._core import hardware
 from .._core.status import raise_if_failed
 from .._fitting.arguments import Arguments
 from .._fitting.estimators import Tikhonov
-from .._fitting.fit import fit_with
+from .._fitting.fit import fit_with, require_success
 from .._fitting.scores import spectral_influence
 from .._kernels.algebra import Kernel
 from .._kernels.operator import Tiled
@@ -154,5 +154,5 @@ def large_fit(kernel: Kernel, table: Table, lam: float) -> np.ndarray:
         # Below this lam, a Gaussian's steps grow far more slowly than the estimate of time assumes.
         auto.job = job._replace(smallest_lam=max(lam, 1e-8))
         model = fit_with(auto, Tikhonov(), given, repeats=True)
-    raise_if_failed(model.status, lam)
+    require_success(model, lam)
     return np.asarray(model.coef)

@@ -69,17 +69,15 @@ def fit(
     given = Arguments.checked(kernel, x, y, lam, weights, size).cut_for(estimator)
     estimator, auto = with_solver(estimator, solver, given.kernel, given.source, given.job)
     model = fit_with(auto, estimator, given)
-    _require_tolerance(model)
-    raise_if_failed(model.status, given.lam)
+    require_success(model, given.lam)
     return model
 
 
-def _require_tolerance(model: Any) -> None:
-    if (
-        is_traced(model.status)
-        or not (missed := np.asarray(model.status) == Status.ABOVE_TOLERANCE).any()
-    ):
-        return
+def require_success(model: Any, lam: Any) -> None:
+    """Raise the cause of any failure. For a grid's error, name the `tol` that would serve."""
+    missed = not is_traced(model.status) and np.asarray(model.status) == Status.ABOVE_TOLERANCE
+    if not np.any(missed):
+        return raise_if_failed(model.status, lam)
     worst = np.nan_to_num(np.asarray(model.approximation)[missed], nan=1).max()
     raise ValueError(
         f"on the finest grid, the fit's estimated error of {worst:.1e} is above the tolerance; "

@@ -9,13 +9,12 @@ import numpy as np
 
 from .._core import checks, tolerances
 from .._core.placement import on_device_of_data
-from .._core.status import raise_if_failed
 from .._kernels.algebra import KernelLike
 from .._solvers.auto import AutoSolver
 from .._solvers.base import Solver
 from .arguments import Arguments
 from .estimators import Estimator, with_solver
-from .fit import fit_with
+from .fit import fit_with, require_success
 from .scale import lam_scale
 from .scores import gcv_error, loo_error
 from .users_function import as_estimator
@@ -121,7 +120,7 @@ def select(
                 scores = np.asarray(score(grid, auto))
         lam = float(grid[np.nanargmin(scores)])
         model = _fit(given, lam, estimator, auto)
-        raise_if_failed(model.status, lam)
+        require_success(model, lam)
         return Selection(lam, grid, scores, jax.device_get(model), criterion)
 
 
@@ -184,7 +183,7 @@ def _cross_validate(
         fold = given._replace(x=x[order], y=y[order], weights=chosen, size=len(x) - len(held))
         model = _fit(fold, lams, estimator, auto)
         if not (skips_failures and model.ok.any()):
-            raise_if_failed(model.status, lams)
+            require_success(model, lams)
         squares = np.square(np.asarray(model(x[held])) - y[held]).reshape(len(lams), len(held), -1)
         total += squares.mean(2) @ weights[held]
     if np.isnan(total).all():

@@ -24,9 +24,10 @@ from .._quadrature.choice import Rules, limit_rules
 from .._quadrature.rule import Norms, integrate
 from .._sampling.problem import Problem
 from .._sampling.source import Data, Drawn, Sample, Source
-from .._solvers.base import Solver, with_caution
+from .._solvers.base import Solver
 from .._solvers.derivative import Lams
 from .._solvers.fits import Fit, Nodes
+from .._solvers.margins import with_caution
 from .measure import Measure, Replicate, recorded
 from .rival import likely_change, order_by_place
 
@@ -114,7 +115,7 @@ class Experiment(eqx.Module):
             pilot = _with_coverage(pilot[0], solver, points), pilot[1]
 
         def by(solver: Solver, rival: "Experiment | None") -> "Experiment":
-            nodes = nodes_for(solver, *points)
+            nodes = _nodes(solver, *points)
             order = order_by_place(lax.stop_gradient(points[-1])) if rival else None
             return cls(problem, estimator, solver, rules, nodes, pilot, rival, order, {})
 
@@ -207,7 +208,12 @@ def rules_for(problem: Problem, solver: Solver, dtype: np.dtype) -> Rules:
     return limit_rules(problem, dtype, solver.has_smooth_fits)
 
 
-def nodes_for(solver: Solver, *points: Array) -> list[Nodes]:
+def nodes_for(solver: Solver, x: Array) -> Nodes:
+    """On the host, for a measure's own points, which may reach beyond the solver's box."""
+    return _nodes(solver, x)[0] if solver.covers(x) else Nodes(x)
+
+
+def _nodes(solver: Solver, *points: Array) -> list[Nodes]:
     tables = _tables(solver, points) if solver.streams else [None] * len(points)
     return list(map(Nodes, points, tables))
 

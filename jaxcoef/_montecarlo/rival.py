@@ -7,19 +7,16 @@ from jaxtyping import Array, Float, Int
 from .._core.numerics import nonzero, norm
 from .._core.transforms import split_rows
 from .._quadrature.rule import Rule
-from .._quadrature.space import z_order
+from .._quadrature.space import in_spreads, z_order
+from .._solvers import margins
 from .._solvers.derivative import Lams
 
 _REGIONS = 32
-# How much of the distance between two fits may lie along their error. It is most where the points
-# crowd on a line. scripts/differential_grid.py tests these.
-_OVERLAP_ON_A_LINE, _OVERLAP = 0.1, 0.02
 
 
 @jax.jit
 def order_by_place(points: Array) -> Int[Array, " n"]:
-    low, middle, high = jnp.quantile(points, jnp.array([0.05, 0.5, 0.95], points.dtype), 0)[:, None]
-    return z_order((points - middle) / nonzero(high - low)).argsort()
+    return z_order(in_spreads(points, points)).argsort()
 
 
 def likely_change(
@@ -36,6 +33,6 @@ def likely_change(
     changes = (apart / error[None] * (misses + apart / 2))[order]
     regions = split_rows(changes, -(-len(order) // _REGIONS), "constant").sum(1)
     distance = norm(apart, 0)
-    overlap = _OVERLAP_ON_A_LINE if rule.points.shape[1] == 1 else _OVERLAP
+    overlap = margins.OVERLAP_ON_A_LINE if rule.points.shape[1] == 1 else margins.OVERLAP
     by_distance = distance * (overlap + share * distance / error / 2)
-    return 1.25 * jnp.hypot(regions.sum(0), norm(regions, 0)) + by_distance
+    return margins.CHANGE * jnp.hypot(regions.sum(0), norm(regions, 0)) + by_distance

@@ -64,8 +64,7 @@ class Sup(Measure):
             unit = _in_space(law, np.asarray(experiment.rules[0].points))
         unit = np.pad(unit, [(0, -len(unit) % _GROUPS), (0, 0)], "edge").astype(dtype)
         x, target = _at(law, problem.target, unit)
-        # The box may reach beyond the solver's.
-        (nodes,) = nodes_for(experiment.solver, x) if experiment.solver.covers(x) else [Nodes(x)]
+        nodes = nodes_for(experiment.solver, x)
         domain = _Domain(law, jnp.asarray(unit.reshape(_GROUPS, -1, problem.dim)), nodes, target)
         return eqx.tree_at(lambda m: m.domain, self, domain, is_leaf=lambda node: node is None)
 

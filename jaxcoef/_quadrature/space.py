@@ -70,8 +70,7 @@ def sampler_rule(law: Law, target: Target, count: int, dtype: np.dtype) -> tuple
     x = draws(lax.stop_gradient(law), jnp.arange(_GROUPS * pool))
     values = tabulated(lax.stop_gradient(target), x).reshape(_GROUPS, pool)
     # Rank each draw by its most remote coordinate, keeping the side that it lies on.
-    low, middle, high = jnp.quantile(x[:1024], jnp.array([0.05, 0.5, 0.95], dtype), axis=0)[:, None]
-    scaled = (x - middle) / nonzero(high - low)
+    scaled = in_spreads(x, x[:1024])
     remote = jnp.take_along_axis(scaled, jnp.abs(scaled).argmax(1)[:, None], 1)
     by_rank = 1 + np.minimum(np.arange(pool), np.arange(pool)[::-1])
     depth = jnp.asarray(by_rank, dtype)[remote.reshape(values.shape).argsort(1).argsort(1)]
@@ -264,6 +263,12 @@ def _off_trend(x: Float[Array, "groups*pool d"], values: Pool, each: int) -> Poo
     # A trend is worst in the corners, and is never better than rounding.
     least = 16 * jnp.quantile(strays[:, :each], 0.95) + 1e-3 * (high - low)
     return jnp.square(jnp.maximum(strays - least, 0) / nonzero(strays.max()))
+
+
+def in_spreads(x: Float[Array, "n d"], usual: Float[Array, "m d"]) -> Float[Array, "n d"]:
+    """From the median of the usual points, in units of the range that holds most of them."""
+    low, middle, high = jnp.quantile(usual, jnp.array([0.05, 0.5, 0.95], x.dtype), 0)[:, None]
+    return (x - middle) / nonzero(high - low)
 
 
 def z_order(scaled: Float[Array, "n d"]) -> Int[Array, " n"]:

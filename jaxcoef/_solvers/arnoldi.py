@@ -2,6 +2,9 @@
 
 The run builds orthonormal rows `V` and a Hessenberg `H = V B V'`. A shift changes neither, so each
 `lam` only needs the small solve `(H + lam) z = e1`, and then `t = V' z`.
+
+The same run solves `(B**2 + lam) t = B b`, where `t` is the real part of the solution at the shift
+`i sqrt(lam)`. That takes far fewer steps than a run on `B**2`, and each costs half as much.
 """
 
 from collections.abc import Callable
@@ -9,7 +12,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._core.numerics import matmul, nonzero
 from .._core.workarounds import any_in_batch, product_after_loop
@@ -28,7 +31,7 @@ class _State(NamedTuple):
     # The columns of `H`, each with the entry below the diagonal.
     columns: Float[Array, "capacity capacity+1"]
     # A left null vector of those columns for each shift (Hyman's recurrence), of unit length.
-    null: Float[Array, "lams capacity+1"]
+    null: Inexact[Array, "lams capacity+1"]
     # The first entry of that vector, over its last.
     residual: Lams
 
@@ -41,20 +44,29 @@ def arnoldi(
     count: int,
     max_steps: int,
     stride: int,
+    squared: bool = False,
 ) -> tuple[Float[Array, "count lams T"], Bool[Array, " lams"]]:
     """`(B + lam)^-k b` for `k = 1, ..., count`, and whether each `lam` converged.
 
-    `b` has the length 1 or 0, and `B` a norm of at most 1. The rest is as in `golub_kahan`.
+    `b` has the length 1 or 0, and `B` a norm of at most 1. If `squared`, the powers are
+    `(B**2 + lam)^-k B b`. The rest is as in `golub_kahan`.
     """
+    shift = lax.complex(0 * lam, jnp.sqrt(lam)) if squared else lam
+
+    def small_powers(s: _State) -> Array:
+        powers = [jnp.zeros_like(lam, shape=(len(lam), len(s.basis))).at[:, 0].set(1)]
+        for order in range(count):
+            z = _shifted_solve(s.columns, s.steps, shift, powers[-1].astype(shift.dtype))
+            powers.append(-z.imag / shift.imag[:, None] if squared and order else z.real)
+        return jnp.stack(powers[1:])
 
     def step(_: int, s: _State) -> _State:
         basis, image = s.basis.at[s.steps].set(s.v), times(s.v)
         v, link, weights = next_direction(image, basis, s.steps + 1)
         column = jnp.append(weights, 0)
-        last = -matmul(s.null, column) - lam * s.null[:, s.steps]
-        null = (s.null * link).at[:, s.steps + 1].set(last) / nonzero(jnp.hypot(link, last))[
-            :, None
-        ]
+        last = -matmul(s.null, column.astype(shift.dtype)) - shift * s.null[:, s.steps]
+        length = nonzero(jnp.hypot(link, jnp.abs(last))).astype(shift.dtype)
+        null = (s.null * link.astype(shift.dtype)).at[:, s.steps + 1].set(last) / length[:, None]
         columns = s.columns.at[s.steps].set(column.at[s.steps + 1].set(link))
         residual = jnp.where(link == 0, 0, jnp.abs(null[:, 0] / null[:, s.steps + 1]))
         return _State(s.steps + 1, basis, v, columns, null, residual)
@@ -73,17 +85,14 @@ def arnoldi(
         )
 
         def finish() -> tuple[Array, Array]:
-            powers = [jnp.zeros_like(s.null[:, 1:]).at[:, 0].set(1)]
-            for _ in range(count):
-                powers.append(_shifted_solve(s.columns, s.steps, lam, powers[-1]))
-            return product_after_loop(jnp.stack(powers[1:]), s.basis), s.residual <= threshold
+            return product_after_loop(small_powers(s), s.basis), s.residual <= threshold
 
         if not later:
             return finish()
         return lax.cond(any_in_batch(s.residual > threshold), lambda: run(s, *later), finish)
 
-    empty, ones = jnp.zeros_like(b, shape=(0, len(b))), jnp.ones_like(lam)
-    start = _State(jnp.zeros((), jnp.int32), empty, b, empty[:, :1], ones[:, None], ones)
+    empty, ones = jnp.zeros_like(b, shape=(0, len(b))), jnp.ones_like(shift)
+    start = _State(jnp.zeros((), jnp.int32), empty, b, empty[:, :1], ones[:, None], ones.real)
     return run(start, *(steps for steps in _CAPACITIES if 2 * steps < max_steps), max_steps)
 
 
@@ -96,20 +105,23 @@ def _shifted_solve(columns: Array, steps: Array, lam: Lams, values: Array) -> Ar
     places = jnp.arange(len(columns))
 
     def column(j: Array) -> Array:
-        return columns[j, :-1][None] + lam[:, None] * (places == j).astype(lam.dtype)[None]
+        return (
+            columns[j, :-1][None].astype(lam.dtype)
+            + lam[:, None] * (places == j).astype(lam.dtype)[None]
+        )
 
     def rotate(done: Array, state: tuple) -> tuple:
         (right, rest, turns), j = state, steps - 1 - done
         left = jnp.where(j > 0, column(j - 1), 0)
-        pivot = nonzero(jnp.hypot(right[:, j], left[:, j]))
+        pivot = nonzero(jnp.hypot(jnp.abs(right[:, j]), jnp.abs(left[:, j]))).astype(lam.dtype)
         cos, sin, z = (entry[:, j] / pivot for entry in (right, left, rest))
         cos_, sin_ = cos[:, None], sin[:, None]
-        rest -= z[:, None] * (cos_ * right + sin_ * left)
+        rest -= z[:, None] * (cos_.conj() * right + sin_.conj() * left)
         return cos_ * left - sin_ * right, rest, turns.at[j].set(jnp.stack([cos, sin, z]))
 
     def undo(carried: Array, turn: Array) -> tuple[Array, Array]:
         cos, sin, z = turn
-        return cos * z - sin * carried, cos * carried + sin * z
+        return cos.conj() * z - sin * carried, cos * carried + sin.conj() * z
 
     # Past the last step, a turn hands on what it carries.
     idle = jnp.zeros_like(lam, shape=(len(columns) + 1, 3, len(lam))).at[:, 0].set(1)

@@ -18,7 +18,7 @@ from .dense import Dense
 from .expansion import MAX_DIM, NotExpandableError, expand_like
 from .features import KrylovOnFeatures
 from .grid.resolution import Survey
-from .grid.solver import MAX_STEPS, OnGrid
+from .grid.solver import OnGrid
 from .krylov import Krylov
 from .low_rank import LowRank, with_volume
 from .streamed import OnExpansion, OnOwnFeatures
@@ -242,24 +242,15 @@ class AutoSolver:
 
     def _mended(self, solver: Solver, cause: Status) -> Solver | None:
         """The same method, changed to meet this cause. All sizes share it, and so its set-up."""
-        mend: Any = {
-            Status.OUT_OF_STEPS: _with_more_steps,
-            Status.ABOVE_TOLERANCE: self._refined,
-            Status.OUTSIDE_BOX: self._widened,
-        }.get(cause)
-        if mend is None or checks.is_traced(self.kernel, solver):
+        if checks.is_traced(self.kernel, solver):
             return None
         if (known := (id(solver), cause)) not in self._successors:
-            self._successors[known] = mend(solver)
+            self._successors[known] = (
+                self._widened(solver)
+                if cause == Status.OUTSIDE_BOX
+                else solver.mended(cause, self.kernel, self.source, self.job)
+            )
         return self._successors[known]
-
-    def _refined(self, solver: Solver) -> Solver | None:
-        if not isinstance(solver, OnGrid):
-            return None
-        splines = solver.grid.splines
-        survey = Survey.of(self.kernel, self.source, (splines.low, splines.high), self.job.size)
-        grid = survey.refined(solver.grid, self.job)
-        return dataclasses.replace(solver, grid=grid) if grid else None
 
     def _widened(self, solver: Solver) -> Solver | None:
         """As accurate a solver on twice the box, once, if the box was a guess."""
@@ -276,12 +267,6 @@ class AutoSolver:
         assert self._box
         low, high = self._box
         return bool(solver.covers((high + (high - low) / 4)[None]))
-
-
-def _with_more_steps(solver: Solver) -> Solver | None:
-    if isinstance(solver, OnGrid) and solver.max_steps < MAX_STEPS:
-        return dataclasses.replace(solver, max_steps=MAX_STEPS)
-    return None
 
 
 def kind_of(solver: Solver) -> Kind:

@@ -7,6 +7,7 @@ import equinox as eqx
 import numpy as np
 
 from .._core import checks, hardware
+from .._core.status import Status, first_failure, flag
 from .._kernels.algebra import Kernel
 from .._kernels.pairwise import Points
 from .._sampling.source import Data, Sample, Source
@@ -116,6 +117,10 @@ class Solver(eqx.Module):
         """In compiled code: the same, holding the work that all samples of the source share."""
         return self
 
+    def mended(self, cause: Status, kernel: Kernel, source: Source, job: Job) -> "Solver | None":
+        """On the host: the same method, changed to meet this cause of failure, if it can be."""
+        return None
+
     def sums(self, block: Data, power: int) -> Any:
         """What it keeps of a block of rows. Its totals come back as `sample.sums`."""
         return None
@@ -173,6 +178,7 @@ class Approximation(eqx.Module):
         """What they miss in the fit's value at a centre."""
 
 
-def with_caution(relative_error: Lams) -> Lams:
-    """With a margin, which grows from about 1%, where the rival is too coarse to say much."""
-    return 1.4 * relative_error * (1 + 100 * relative_error)
+def unless_outside(sample: Sample, status: Any) -> Any:
+    """The status of a solve from sums, which count the points that lay outside the solver's box."""
+    is_outside = (sample.sums.outside > 0) & (status != Status.NOT_FINITE)
+    return first_failure(flag(is_outside, Status.OUTSIDE_BOX), status)

@@ -18,7 +18,7 @@ from .._core.workarounds import rerun_if
 from .._kernels.algebra import Kernel
 from .._kernels.pairwise import Points
 from .._sampling.source import Data, Sample, Source
-from .base import Job, Solver
+from .base import Job, Solver, unless_outside
 from .dense import Modes
 from .derivative import Lams, Path, solve
 from .expansion import Expansion, factorize
@@ -101,8 +101,7 @@ class Streamed(Solver):
         phi, smallest = self.factors.phi, self.factors.smallest_lam(power)
         status = first_failure(
             flag(jnp.isnan(smallest), Status.NOT_FINITE),
-            flag((sample.sums.outside > 0) & (status != Status.NOT_FINITE), Status.OUTSIDE_BOX),
-            status,
+            unless_outside(sample, status),
             flag(lams < smallest, Status.BELOW_EXPANSION),
         )
         if sample.wants_coef:

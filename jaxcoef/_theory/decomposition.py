@@ -77,7 +77,7 @@ class Decomposition(Measure):
             *population.spectra(excess),
         )
         shared: Any = (
-            *(nodes_for(solver, x) if solver.covers(x) else [Nodes(x)]),
+            nodes_for(solver, x),
             population.features(points),
             [population.features(rule.points) for rule in experiment.rules],
             1e20 * population.operators.singular_values[:1] ** 2 + lams.max(),

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..._core import hardware
-from ..._core.numerics import matmul, nonzero, safe_sqrt, underflow
+from ..._core import hardware, tolerances
+from ..._core.numerics import matmul, nonzero, norm, safe_sqrt, underflow
 from ..._core.status import Status, first_failure, flag
 from ..._kernels.operator import Vector
 from ..arnoldi import arnoldi
 from ..derivative import Lams, Path, Powers, System
-from ..ridge import effective_lam
+from ..ridge import effective_lam, probes
 from ..runs import LANES, by_output, by_row, capacity
 from .cores import Core
 from .splines import Banded
@@ -77,9 +77,12 @@ class OnSplines(System):
     def _arnoldi(
         self, times: Callable, u: Vector, mu: Lams, threshold: Lams, count: int, runs: int
     ) -> tuple[Array, Array]:
+        limits = self._limits(u, runs)
+        return arnoldi(lambda v: times(v) / self.norm, u, mu, threshold, count, *limits)
+
+    def _limits(self, u: Vector, runs: int) -> tuple[int, int]:
         steps = capacity(self.max_steps, len(u), min(runs, LANES), u.dtype)
-        stride = hardware.current().stride
-        return arnoldi(lambda v: times(v) / self.norm, u, mu, threshold, count, steps, stride)
+        return steps, hardware.current().stride
 
     def _times(self, v: Vector) -> Vector:
         return -self.residual(v, None)
@@ -150,6 +153,33 @@ class GridRidge(OnSplines):
     def _threshold(self, mu: Lams) -> Lams:
         # A residual moves the fitted values by at most itself over `2 sqrt(lam)`.
         return 2 * self.stop * jnp.sqrt(mu)
+
+
+class SymmetricGridRidge(GridRidge):
+    """The same where `A' = A`, by a run on `A` itself."""
+
+    def powers(self, lam: Lams, count: int) -> Powers:
+        y, status, root = self._outputs(), self._status(lam, self.means.cross), self.norm**0.5
+        # A residual moves the fitted values by at most itself, and a large lam makes them small.
+        mu = lam / self.norm
+        threshold = jnp.where(status == 0, self.stop / (1 + jnp.sqrt(mu)), jnp.inf)
+
+        def times(v: Vector) -> Vector:
+            return self._product(self.core.times, self.means.rows, v) / root
+
+        def run(u: Vector) -> tuple[Array, Array]:
+            limits = self._limits(u, len(y))
+            powers, converged = arnoldi(times, u, mu, threshold, count, *limits, squared=True)
+            return powers, converged & self._is_symmetric()
+
+        return by_output(run, y, status, root, self.norm)
+
+    def _is_symmetric(self) -> Array:
+        """As the sample sees it. The core's own entries carry far more rounding."""
+        gram, dtype = self.means.rows, self.norm.dtype
+        probe = gram.times(probes(self.means.cross.shape[1], 1, dtype)[:, 0])
+        there, back = map(gram.times, (self.core.times(probe), self.core.transposed_times(probe)))
+        return norm(there - back) <= tolerances.GRID_SKEW(dtype) * norm(there)
 
 
 class GridKernelRidge(OnSplines):

@@ -12,17 +12,15 @@ from jaxtyping import Array, Float
 from ..._core.hardware import tile_rows
 from ..._core.numerics import nonzero, norm
 from ..._kernels.algebra import Adjoint, Kernel
-from ..._kernels.operator import Tiled
 from ..._kernels.pairwise import Points
-from ..._sampling.source import Data, Given
-from ..base import Approximation, Solver, with_caution
+from ..._sampling.source import Data, Given, Sample
+from .. import margins
+from ..base import Approximation, Solver
 from ..derivative import Lams
-from ..fits import Fit, Nodes, Values
+from ..fits import Fit, Nodes, Values, streamed_sum
 from .projection import Grid, Projection, off_diagonal, probe_rows
 
 _EXACT_ROWS, _COMPARED_ROWS = 128, 2**14
-# The largest of a million errors lies within this multiple of their root mean square.
-_PEAK = 8
 
 
 class Misfit(Approximation):
@@ -47,12 +45,12 @@ class Misfit(Approximation):
         kernel: Kernel,
         grids: tuple[Grid, Grid],
         projections: tuple[Projection, Projection],
-        x: Points,
+        pilot: Data,
     ) -> "Misfit":
         """From the fine and the coarse projection, on pairs of these points."""
-        rows, (fine, coarse) = probe_rows(grids[0].splines), projections
+        x, rows, (fine, coarse) = pilot.x, probe_rows(grids[0].splines), projections
         left_out, more = (
-            off_diagonal(kernel, grid, projection.core, x, rows)
+            off_diagonal(kernel, grid, projection.core, pilot, rows)
             for grid, projection in zip(grids, projections, strict=True)
         )
         diagonal, square = jnp.sqrt(jnp.square(fine.lacking).mean()), jnp.square(left_out).mean()
@@ -73,35 +71,28 @@ class Misfit(Approximation):
         return cls(tol, rival, diagonal, uneven, square, size, shift, ratio)
 
     def share(self, power: int) -> Array:
-        """The changes to ever finer grids fall off at least as `E` does, and so add up to this.
-
-        Near a pole of kernel ridge they are less regular.
-        """
-        return jnp.clip(self.ratio / jnp.maximum(1 - self.ratio, 0.1), 0.25, 3) * (1 + (power == 1))
+        """The changes to ever finer grids fall off at least as `E` does, and so add up to this."""
+        total = jnp.clip(self.ratio / jnp.maximum(1 - self.ratio, 0.1), 0.25, 3)
+        return total * (margins.NEAR_POLES if power == 1 else 1)
 
     def in_fitted(self, fit: Fit, rival: Fit, data: Data, is_tikhonov: bool) -> Lams:
         """The worst over the outputs, each of which has a scale of its own."""
         some = data.spread(_COMPARED_ROWS)
-        fitted, columns = fit.at(Nodes(some.x)), (len(fit.status), -1)
+        fitted = fit.at(Nodes(some.x))
+        error = jnp.repeat(fit.bound, fitted.shape[1] // len(fit.bound))
         if self.everywhere is not None:
             change = fit.at(Nodes(self.everywhere)) - rival.at(Nodes(self.everywhere))
-            error = self.share(2 if is_tikhonov else 1) * jnp.abs(change).max(0).reshape(columns)
-            error += _PEAK * fit.bound.reshape(columns)
-            size = jnp.maximum(
-                jnp.abs(data.y).max(0)[None], jnp.abs(fitted).max(0).reshape(columns)
-            )
+            share = self.share(2 if is_tikhonov else 1)
+            error = margins.PEAK * error + share * jnp.abs(change).max(0)
+            largest = jnp.tile(jnp.abs(data.y).max(0), len(fit.status))
+            size = jnp.maximum(largest, jnp.abs(fitted).max(0))
         else:
-            error, size = (
-                fit.bound.reshape(columns),
-                _mean_size(fitted, some.row_weights).reshape(columns),
-            )
+            size = _mean_size(fitted, some.row_weights)
             # Only the paper's estimator has a bound that nothing can amplify.
             if not is_tikhonov:
-                error += _mean_size(fitted - rival.at(Nodes(some.x)), some.row_weights).reshape(
-                    columns
-                )
-        worst = (error / nonzero(size)).max(1)
-        return worst if is_tikhonov else with_caution(worst)
+                error += _mean_size(fitted - rival.at(Nodes(some.x)), some.row_weights)
+        worst = (error / nonzero(size)).reshape(len(fit.status), -1).max(1)
+        return worst if is_tikhonov else margins.with_caution(worst)
 
     def in_error(
         self, fit: Fit, size: Array, lams: Lams, power: int, noise: Array, error: Lams
@@ -144,23 +135,16 @@ def bound_from_exact_rows(
     bound = _mean_size(image - own[rows], weights) + _mean_size(nugget * t[rows], weights)
     if power == 1:
         return bound
-    residual = (jnp.tile(data.y, (1, len(lams) // data.y.shape[1])) - own) * data.row_weights[
-        :, None
-    ]
+    y = jnp.tile(data.y, (1, len(lams) // data.y.shape[1]))
+    residual = (y - own) * data.row_weights[:, None]
     back = exact_rows(Adjoint(kernel), data.x[rows], data.x, residual) / size - lams[None] * t[rows]
     return bound + _mean_size(back, data.centre_weights[rows]) / (2 * jnp.sqrt(lams))
 
 
 def exact_rows(kernel: Kernel, x: Points, centres: Points, columns: Values) -> Values:
     """`kernel(x, centres) @ columns` for a few points, in blocks of the many centres."""
-    source = Given(centres, columns, None, len(centres))
-    return source.total(
-        lambda block: Tiled(kernel, x, block.x).times(block.y),
-        tile_rows(2 * len(x)),
-        0,
-        len(centres),
-        True,
-    )
+    sample = Sample(kernel, Given(centres, columns, None, len(centres)), jnp.array(len(centres)))
+    return streamed_sum(sample, lambda block: block.y, tile_rows(2 * len(x)))(x)
 
 
 def _mean_size(values: Values, weights: Array) -> Array:

@@ -1,6 +1,6 @@
 """A kernel projected on a grid, and what that leaves out of the kernel itself."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,11 +11,9 @@ from jaxtyping import Array, Float
 from ..._core.numerics import einsum
 from ..._kernels.algebra import Kernel
 from ..._kernels.gram import gram_matrix
-from ..._kernels.pairwise import Points
+from ..._sampling.source import Data
 from .cores import Core, Full, Toeplitz
 from .splines import Splines, SplineSeries
-
-_DIAGONAL_POINTS, _NORM_POINTS = 1024, 256
 
 
 class Grid(eqx.Module):
@@ -40,8 +38,8 @@ class Projection(NamedTuple):
     size: Float[Array, ""]
 
 
-def project(kernel: Kernel, grid: Grid, x: Points) -> Projection:
-    core, some, few = grid.core(kernel), _spread(x, _DIAGONAL_POINTS), _spread(x, _NORM_POINTS)
+def project(kernel: Kernel, grid: Grid, pilot: Data) -> Projection:
+    core, some, few = grid.core(kernel), *(pilot.spread(count).x for count in (1024, 256))
     indices, values = grid.splines.rows(some)
     local = core.entries(indices[:, :, None], indices[:, None])
     lacking = jax.vmap(kernel)(some, some) - einsum("na,nab,nb->n", values, local, values)
@@ -49,9 +47,9 @@ def project(kernel: Kernel, grid: Grid, x: Points) -> Projection:
     return Projection(core, lacking, jnp.sqrt(jax.lax.stop_gradient(squares.mean())))
 
 
-def off_diagonal(kernel: Kernel, grid: Grid, core: Core, x: Points, count: int) -> Array:
+def off_diagonal(kernel: Kernel, grid: Grid, core: Core, pilot: Data, count: int) -> Array:
     """What is left out of `count` rows of the matrix, with 0 on its diagonal."""
-    splines, rows = grid.splines, _spread(np.arange(len(x)), count)
+    splines, x, rows = grid.splines, pilot.x, pilot.places(count)
     picks = splines.rows(x[rows]).transposed_times(jnp.eye(len(rows), dtype=x.dtype), splines.terms)
     projected = SplineSeries(core.transposed_times(picks), splines)(x)
     return (gram_matrix(kernel, x[rows], x) - projected.T).at[np.arange(len(rows)), rows].set(0)
@@ -59,7 +57,3 @@ def off_diagonal(kernel: Kernel, grid: Grid, core: Core, x: Points, count: int) 
 
 def probe_rows(splines: Splines) -> int:
     return int(np.clip(2**23 // splines.terms, 32, 128))
-
-
-def _spread(array: Any, count: int) -> Any:
-    return array[:: max(len(array) // count, 1)][:count]

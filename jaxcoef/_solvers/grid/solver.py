@@ -13,23 +13,26 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..._core import hardware, tolerances
+from ..._core.checks import is_traced
 from ..._core.numerics import matmul, nonzero
-from ..._core.status import Status, first_failure, flag
+from ..._core.status import Status
 from ..._core.workarounds import one_at_a_time_on_cpu
 from ..._kernels.algebra import Kernel
 from ..._kernels.pairwise import Points
 from ..._sampling.source import Data, Sample, Source
-from ..base import Job, Solver
+from ..base import Job, Solver, unless_outside
 from ..dense import Modes
 from ..derivative import Lams, Path, solve
 from ..fits import Fit, Nodes, OverCentres, Values, streamed_sum, where_covered
 from ..runs import LANES, capacity
 from .cores import pair_orders
-from .equations import GridKernelRidge, GridRidge, Means
+from .equations import GridKernelRidge, GridRidge, Means, SymmetricGridRidge
 from .estimate import Misfit, bound_from_exact_rows
 from .projection import Grid, Projection, project
+from .resolution import Survey
 from .shortcut import Gridded
 from .splines import CellSums, Rows, SplineSeries
+from .stationary import is_symmetric
 
 _PILOT_POINTS = 2**14
 # A program with room for only a short run compiles in less time and memory.
@@ -50,6 +53,7 @@ class OnGrid(Solver):
     # Whether `tol` holds at every point of the box, as it must where no one asked for it.
     is_uniform: bool = eqx.field(static=True, default=False)
     max_steps: int = eqx.field(static=True, default=MAX_STEPS)
+    is_symmetric: bool = eqx.field(static=True, default=False)
     # After `set_up`.
     projection: Projection | None = None
     misfit: Misfit | None = None
@@ -71,13 +75,31 @@ class OnGrid(Solver):
         return True
 
     def for_job(self, kernel: Kernel, source: Source, box: Any, job: Job) -> "OnGrid":
+        symmetric = self.grid.is_stationary and job.power == 2 and not is_traced(kernel, self)
+        if symmetric:
+            with jax.core.eval_context():
+                symmetric = bool(is_symmetric(kernel, self.grid.splines))
+        solver = dataclasses.replace(self, is_symmetric=symmetric)
         # Only a study is sure to try again if a short run is not enough.
-        is_short = job.is_study and 2 * job.krylov_steps < _SHORT_RUN
-        return dataclasses.replace(self, max_steps=_SHORT_RUN if is_short else MAX_STEPS)
+        is_short = job.is_study and 2 * solver._steps(job) < _SHORT_RUN
+        return dataclasses.replace(solver, max_steps=_SHORT_RUN if is_short else MAX_STEPS)
+
+    def mended(self, cause: Status, kernel: Kernel, source: Source, job: Job) -> "OnGrid | None":
+        if cause == Status.OUT_OF_STEPS and (self.max_steps < MAX_STEPS or self.is_symmetric):
+            return dataclasses.replace(self, max_steps=MAX_STEPS, is_symmetric=False)
+        if cause != Status.ABOVE_TOLERANCE:
+            return None
+        box = self.grid.splines.low, self.grid.splines.high
+        grid = Survey.of(kernel, source, box, job.size).refined(self.grid, job)
+        if grid is None:
+            return None
+        return dataclasses.replace(
+            self, grid=grid, is_symmetric=self.is_symmetric and grid.is_stationary
+        )
 
     def set_up(self, kernel: Kernel, source: Source) -> "OnGrid":
         source.require_like(self.grid.splines.low)
-        return _set_up(self, kernel, source.pilot(_PILOT_POINTS).x)
+        return _set_up(self, kernel, source.pilot(_PILOT_POINTS))
 
     def sums(self, block: Data, power: int) -> GridSums:
         splines = self.grid.splines
@@ -100,7 +122,9 @@ class OnGrid(Solver):
         return self.grid.splines.rows(points)
 
     def solve(self, sample: Sample, lams: Lams) -> Fit:
-        system = self._system(GridRidge, sample, 2)
+        # Weights on the rows alone would spoil the symmetry.
+        symmetric = self.is_symmetric and not sample.source.has_weights
+        system = self._system(SymmetricGridRidge if symmetric else GridRidge, sample, 2)
         t, status = solve(system, lams)
         weights, size = system.fitted(t)
 
@@ -142,19 +166,17 @@ class OnGrid(Solver):
 
     def seconds(self, job: Job) -> float:
         splines, dim = self.grid.splines, job.dim
-        terms, steps = splines.terms, min(job.krylov_steps, MAX_STEPS)
+        terms, steps = splines.terms, min(self._steps(job), MAX_STEPS)
         product = 12 * 2**dim * terms if self.grid.is_stationary else 0.5 * terms**2
-        step = job.power * (product + 0.5 * 5**dim * terms) + 0.6 * steps * terms
+        products = 1 if self.is_symmetric else job.power
+        step = products * (product + 0.5 * 5**dim * terms) + 0.6 * steps * terms
         per_row = 50 + 5**dim + 3**dim * job.outputs
         nanoseconds = 5e6 + per_row * job.size + 1.3 * steps * step * job.outputs
         nanoseconds += job.needs_modes * 0.5 * terms**3
         if not job.nodes:
             # A single fit bears its own check, and its own projection.
-            values = (
-                2e7
-                if self.grid.is_stationary
-                else terms**2 * math.prod(pair_orders(splines.cells)) ** dim
-            )
+            pairs = terms**2 * math.prod(pair_orders(splines.cells)) ** dim
+            values = 2e7 if self.grid.is_stationary else pairs
             nanoseconds += 2 * values + job.size * (400 + 30 * job.lams * job.outputs)
         return hardware.seconds(nanoseconds, job.dtype, gpu_gain=30)
 
@@ -166,6 +188,9 @@ class OnGrid(Solver):
         numbers += terms * (8 * job.needs_modes + 2 * (not self.grid.is_stationary))
         rows = (not job.nodes) * 5.0 * job.size * columns
         return (numbers * terms + rows + 3 * self.max_steps**2) * job.dtype.itemsize
+
+    def _steps(self, job: Job) -> float:
+        return job.krylov_steps ** (0.75 if self.is_symmetric else 1)
 
     def _means(self, sample: Sample) -> Means:
         splines, sums = self.grid.splines, sample.sums
@@ -181,20 +206,14 @@ class OnGrid(Solver):
         # The splines add up to 1, so these are the mean weights.
         weights = [lax.stop_gradient(gram.bands.sum()) for gram in (means.rows, means.centres)]
         scale = nonzero(size**power * math.prod(weights[:power]))
-        return kind(
-            core,
-            nugget,
-            means,
-            scale,
-            _stop(self.tol, size.dtype),
-            self.floor(size.dtype),
-            self.max_steps,
-        )
+        # A study's `tol` is relative to an error, which may be far smaller than `y`.
+        stop = float(np.clip(1e-5 * self.tol, *tolerances.GRID_STOPS(size.dtype)))
+        return kind(core, nugget, means, scale, stop, self.floor(size.dtype), self.max_steps)
 
     def floor(self, dtype: np.dtype) -> float:
         """The least `lam` over the matrix's squared norm, at which rounding is well below `tol`."""
-        eased = min(1e-6 / self.tol, 1) if dtype.itemsize == 8 else 1
-        return tolerances.MOMENTS_FLOOR(dtype) * max(eased, 1e-2)
+        eased = tolerances.MOMENTS_FLOOR(dtype) * min(tolerances.ACCURACY(dtype) / self.tol, 1)
+        return max(eased, tolerances.GRID_FLOOR(dtype))
 
     def _series(self, weights: Path) -> SplineSeries:
         return SplineSeries(weights.reshape(-1, weights.shape[-1]).T, self.grid.splines)
@@ -211,11 +230,7 @@ class OnGrid(Solver):
         size: Any = None,
     ) -> Fit:
         """`t_at(data)` gives `T` times the coefficients of any rows, before a repeat's weight."""
-        is_outside = (sample.sums.outside > 0) & (status != Status.NOT_FINITE)
-        status, series = (
-            first_failure(flag(is_outside, Status.OUTSIDE_BOX), status),
-            self._series(weights),
-        )
+        status, series = unless_outside(sample, status), self._series(weights)
 
         def coef(data: Data, t: Values) -> Values:
             return t * (data.centre_weights / sample.size.astype(t.dtype))[:, None]
@@ -244,19 +259,15 @@ class InSplines(Fit):
         return where_covered(self.series, nodes.points, lambda: self.summed(nodes.points))
 
 
-def _stop(tol: float, dtype: np.dtype) -> float:
-    """A study's `tol` is relative to an error, which may be far smaller than `y`."""
-    return max(min(1e-5 * tol, 1e-8), 1e-10) if dtype.itemsize == 8 else 1e-6
-
-
 @jax.jit
-def _set_up(solver: OnGrid, kernel: Kernel, x: Points) -> OnGrid:
-    splines, x = solver.grid.splines, lax.stop_gradient(x)
-    x = jnp.clip(x, splines.low[None], splines.high[None])
+def _set_up(solver: OnGrid, kernel: Kernel, pilot: Data) -> OnGrid:
+    splines, pilot = solver.grid.splines, lax.stop_gradient(pilot)
+    inside = jnp.clip(pilot.x, splines.low[None], splines.high[None])
+    pilot, fixed = Data(inside, pilot.y, None, pilot.size), lax.stop_gradient(kernel)
     grids = solver.grid, solver.grid.coarser()
-    fine, coarse = project(kernel, grids[0], x), project(lax.stop_gradient(kernel), grids[1], x)
+    fine, coarse = project(kernel, grids[0], pilot), project(fixed, grids[1], pilot)
     rival = dataclasses.replace(solver, grid=grids[1], projection=coarse)
-    misfit = Misfit.of(solver.tol, rival, *lax.stop_gradient((kernel, grids, (fine, coarse))), x)
+    misfit = Misfit.of(solver.tol, rival, fixed, *lax.stop_gradient((grids, (fine, coarse))), pilot)
     if solver.is_uniform:
         misfit = dataclasses.replace(misfit, everywhere=splines.knots())
     return dataclasses.replace(solver, projection=fine, misfit=misfit)

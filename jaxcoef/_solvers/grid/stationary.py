@@ -1,4 +1,4 @@
-"""Whether a kernel, or its derivative in a parameter, depends on `x - u` alone."""
+"""Whether a kernel is symmetric, and whether it or its derivative depends on `x - u` alone."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool
 from ..._core.numerics import poison
 from ..._core.tangents import perturbed_leaves
 from ..._kernels.algebra import Kernel
+from ..._kernels.gram import gram_matrix
 from ..._kernels.pairwise import Points
 from .splines import Splines
 
@@ -27,6 +28,15 @@ def pairs_at_lags(splines: Splines, first: Array, others: Array) -> tuple[Points
 @jax.jit
 def is_stationary(kernel: Kernel, box: Splines) -> Bool[Array, ""]:
     return _ignores_place(jax.vmap(kernel), box, 2**16, coincident=256)
+
+
+@jax.jit
+def is_symmetric(kernel: Kernel, box: Splines) -> Bool[Array, ""]:
+    """Whether it seems so on a few pairs. A solve that counts on this checks it in full."""
+    unit = np.random.default_rng(0).random((64, len(box.cells))).astype(box.low.dtype)
+    x = box.low[None] + unit * (box.high - box.low)[None]
+    values = gram_matrix(kernel, x, x)
+    return (jnp.abs(values - values.T) <= 16 * jnp.finfo(x.dtype).eps * jnp.abs(values)).all()
 
 
 @jax.custom_jvp
