@@ -8,7 +8,7 @@ With --write, the rows of those sections replace theirs in docs/benchmarks.md an
 import argparse
 
 import jax
-from benchmarks import derivatives, estimator, fits, grids, large, report, sweeps, tools
+from benchmarks import derivatives, dimensions, estimator, fits, grids, large, report, sweeps, tools
 
 SECTIONS = {
     "hardware": tools.hardware,
@@ -17,6 +17,7 @@ SECTIONS = {
     "interfaces": fits.interfaces,
     "sweeps": sweeps.sweeps,
     "grids": grids.grids,
+    "dimensions": dimensions.dimensions,
     "drivers": sweeps.drivers,
     "estimator": estimator.estimator,
     "large": large.large,

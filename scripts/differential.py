@@ -1,6 +1,8 @@
 """Random fits against a float64 SVD: each must be right or flagged, and no ordinary one refused.
 
-python scripts/differential.py [cases] [seed]
+python scripts/differential.py [cases] [seed] [form]
+
+The form is "usual", "blocks" for Krylov's block passes, or "centres" for chosen centres.
 """
 
 import collections
@@ -12,6 +14,7 @@ import numpy as np
 
 import jaxcoef as jc
 from jaxcoef import kernels as k
+from jaxcoef._core import hardware
 from jaxcoef.solvers import Dense, Krylov, LowRank
 
 ACCURACY = {np.float64: 1e-6, np.float32: 1e-3}
@@ -35,18 +38,20 @@ ROUGH = [
 SOLVERS = [None, Dense(), Krylov(store=False), LowRank()]
 
 
-def structure(rng):
+def structure(rng, form):
     """What a case compiles for."""
     solver = rng.choice(len(SOLVERS), p=[0.6, 0.25, 0.12, 0.03])
     low_rank = isinstance(SOLVERS[solver], LowRank)
     rows = 2048 if SOLVERS[solver] is None and rng.random() < 0.02 else 300
+    if form == "blocks":
+        solver, low_rank, rows = 2, False, 2048
     family = rng.integers(len(SMOOTH if low_rank else SMOOTH + ROUGH))
     return solver, rows, family, 1 if low_rank else rng.choice([1, 4]), rng.integers(2)
 
 
-def case(rng):
+def case(rng, form):
     """The outcome for each lam, and the worst error as a fraction of the stated accuracy."""
-    solver, rows, family, dim, is_double = structure(rng)
+    solver, rows, family, dim, is_double = structure(rng, form)
     solver, dtype = SOLVERS[solver], np.float64 if is_double else np.float32
     low_rank = isinstance(solver, LowRank)
     size = round(rows ** rng.random()) if rows == 300 else rng.integers(1000, rows)
@@ -71,20 +76,27 @@ def case(rng):
     width = x_unit * dim**0.5 * 10 ** rng.uniform(-1.3, 0.3)
     kernel = k_unit * (SMOOTH + ROUGH)[family](width)
 
-    table = np.asarray(jc.gram(kernel, x.astype(float), x[:rows].astype(float)))[:, :size]
-    mu = ORDINARY[dtype] ** rng.uniform(-0.1, 1.6, 4)
+    centres = (
+        x[rng.integers(len(x), size=18 if rows == 300 else 100)] if form == "centres" else None
+    )
+    u = x[:rows] if centres is None else centres
+    table = np.asarray(jc.gram(kernel, x.astype(float), u.astype(float)))
+    table = table[:, :size] if centres is None else table
+    mu = ORDINARY[dtype] ** rng.uniform(-0.1, 0.7 if form == "blocks" else 1.6, 4)
     lams = (mu * (np.abs(table).max() or 1) ** 2).astype(dtype)
     root = np.sqrt(weights[:size], dtype=float)
-    u, s, vt = np.linalg.svd(root[:, None] * table[:size])
-    coef = s / (s**2 + lams[:, None].astype(float) * size**2) * (root * y[:size] @ u) @ vt
+    u, s, vt = np.linalg.svd(root[:, None] * table[:size], full_matrices=False)
+    coef = s / (s**2 + lams[:, None].astype(float) * table[:size].size) * (root * y[:size] @ u) @ vt
     expected = coef @ table.T
 
-    if low_rank:
+    if low_rank and centres is None:
         try:
             solver = solver.prepare(kernel, x, lams.max())
         except ValueError:
             return ["flagged"] * 4, 0.0
-    model = _fit(kernel, x[:rows], y, lams, weights=weights, size=size, solver=solver)
+    model = _fit(
+        kernel, x[:rows], y, lams, weights=weights, size=size, centres=centres, solver=solver
+    )
     misses = np.abs(np.asarray(model(x)) - expected)
     seen = np.flatnonzero(weights[:size])
     scale = np.maximum(np.abs(expected).max(1), np.abs(y[:size]).max() or 1e-30)
@@ -99,13 +111,14 @@ def case(rng):
 _fit = jax.jit(jc.fit)
 
 
-def run(cases, seed):
+def run(cases=10_000, seed=0, form="usual"):
     tally, worst = collections.Counter(), 0.0
     # Cases that share a program run together, so that it compiles once.
-    order = sorted(range(cases), key=lambda n: structure(np.random.default_rng([seed, n])))
-    with jax.enable_x64(True):
+    order = sorted(range(cases), key=lambda n: structure(np.random.default_rng([seed, n]), form))
+    planned = hardware.current()._replace(slow_pass_entries=0 if form == "blocks" else 2**26)
+    with jax.enable_x64(True), hardware.planned_for(planned):
         for done, number in enumerate(order, 1):
-            outcomes, ratio = case(np.random.default_rng([seed, number]))
+            outcomes, ratio = case(np.random.default_rng([seed, number]), form)
             tally.update(outcomes)
             worst = max(worst, ratio)
             if {"wrong", "refused"} & set(outcomes):
@@ -119,6 +132,6 @@ def run(cases, seed):
 
 
 if __name__ == "__main__":
-    tally, worst = run(*[*map(int, sys.argv[1:]), *(10_000, 0)[len(sys.argv) - 1 :]])
+    tally, worst = run(*map(int, sys.argv[1:3]), *sys.argv[3:])
     print(f"{dict(tally)}; the worst error is {worst:.2g} of the stated accuracy")
     sys.exit(bool(tally["wrong"] or tally["refused"]))

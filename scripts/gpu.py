@@ -19,18 +19,21 @@ ROOT = Path(__file__).resolve().parents[1]
 TOTAL_SECONDS = 530
 # Most valuable first, each with its seconds. Time that a section leaves goes to the next.
 SECTIONS = {
-    "check": 220,
-    "smooth": 55,
-    "rough": 60,
+    "check": 210,
+    "smooth": 50,
+    "rough": 50,
     "small": 25,
     "long": 35,
-    "plane": 75,
-    "matrix-free": 60,
+    "plane": 60,
+    "matrix-free": 50,
+    "paths": 50,
 }
 DEVICE_TESTS = [
     "fit",
     "low_rank",
     "grid",
+    "blocks",
+    "centres",
     "derivatives",
     "errors",
     "sweep",

@@ -26,6 +26,7 @@ from jaxcoef._core import checks, hardware
 from jaxcoef._core.function import stage
 from jaxcoef._kernels.algebra import as_kernel
 from jaxcoef._solvers.base import Job
+from jaxcoef._solvers.centres import OnCentres
 from jaxcoef._studies import devices, grid, plan, runner
 from jaxcoef._studies.extras import Extras
 from jaxcoef.solvers import Dense, Krylov, LowRank
@@ -79,9 +80,21 @@ def fit(work, size, solver, lams=LAMS, gradient=False):
     return Program(function, (kernel, x, y), memory + job.result_bytes)
 
 
-def sweep(work, sizes, lams=LAMS):
+def over_centres(work, size, count, lams=LAMS):
+    dtype = checks.default_dtype()
+    job = Job(size, work.dim, dtype, lams.min(), lams=len(lams), centres=count)
+    shapes = [(size, work.dim), (size,), (count, work.dim)]
+    data = sum(map(math.prod, shapes)) * dtype.itemsize
+    return Program(
+        lambda x, y, u: jc.fit(work.builtin, x, y, lams, centres=u).coef,
+        tuple(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes),
+        OnCentres().memory(job) + job.result_bytes + data,
+    )
+
+
+def sweep(work, sizes, lams=LAMS, estimator=None):
     cells, dtype = grid.make_grid(sizes, lams), checks.default_dtype()
-    arm = plan.Arm(work.problem(), jc.estimators.Tikhonov())
+    arm = plan.Arm(work.problem(), estimator or jc.estimators.Tikhonov())
     plans = plan.plan(
         [arm], cells.sizes, cells.lams, plan.Request(None, dtype, 1e-3), 1, widen=False
     )
@@ -132,6 +145,10 @@ PROGRAMS = {
     "sweep, grid, d = 3, T = 2^20, float64": lambda: sweep(laplace(3), [2**20]),
     "sweep, full core, d = 2, T = 2^20, float64": lambda: sweep(tilted(2), [2**20]),
     "sweep, rough, T = 2048, float64": lambda: sweep(rough(10), [2048]),
+    "fit, 1000 centres, T = 1e7, float32": lambda: over_centres(rough(10), 10**7, 1000, COARSE),
+    "sweep, 256 centres, T = 2^20, float64": lambda: sweep(
+        rough(10), [2**20], estimator=jc.estimators.Nystrom(256)
+    ),
     "gradient of expected_error, T = 2048, float32": lambda: error_gradient(rough(10), 2048),
 }
 

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxcoef as jc
 from jaxcoef._core import hardware
+from jaxcoef._kernels.sharded import Sharded
 from jaxcoef._studies import runner, storage
 
 # A host must join its cluster before anything, such as making a key, starts JAX.
@@ -48,6 +49,10 @@ def finish(*processes):
 
 def test_arrays_sharded_over_explicit_axes():
     finish(start("sharded", devices=2))
+
+
+def test_one_large_fit_spreads_its_rows():
+    finish(start("spread", devices=3))
 
 
 def test_the_device_of_the_data_decides():
@@ -99,6 +104,49 @@ def sharded():
         assert_close(jc.sweep(jax.random.key(0), problem, [20], LAMS, 2).mean[0], errors, 1e-7)
 
 
+def spread_fit(place, **options):
+    """A fit that counts as large, and the rows of each matrix that a device evaluated."""
+    (x, y), seen, whole = oracles.data(100), [], Sharded._on_each
+
+    def watched(self, function, *arguments):
+        def on_one(part, *rest):
+            seen.append(len(part.x if part.is_recomputed else part.matrix))
+            return function(part, *rest)
+
+        return whole(self, on_one, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Sharded, "_on_each", watched)
+        for module in "_fitting.fit", "_fitting.arguments", "_solvers.krylov":
+            patch.setattr(f"jaxcoef.{module}.SPREADING_PAYS", 64)
+        model = jc.fit(SMOOTH, place(x), y, LAMS, **options)
+    assert_close(model(x), svd_coef(smooth(x, x), y, LAMS) @ smooth(x, x), 1e-7)
+    return model, set(seen)
+
+
+def spread():
+    model, rows = spread_fit(lambda x: x)
+    assert rows == {34}
+    assert not model.coef.committed
+    assert not spread_fit(lambda x: jax.device_put(x, jax.devices()[1]))[1]
+    two = NamedSharding(jax.make_mesh((2,), ("rows",)), PartitionSpec("rows"))
+    tiled = jc.solvers.Krylov(store=False)
+    assert spread_fit(lambda x: jax.device_put(x, two), solver=tiled)[1] == {50}
+
+    def slope(x):
+        def total(scale):
+            return jc.fit(scale * SMOOTH, x, jnp.sin(x[:, 0]), 1e-3, solver=tiled).coef.sum()
+
+        return jax.grad(total)(1.0)
+
+    x = oracles.data(100)[0]
+    low, high = (
+        svd_coef(s * smooth(x, x), np.sin(x[:, 0]), 1e-3).sum() for s in (1 - 1e-5, 1 + 1e-5)
+    )
+    jc._solvers.krylov.SPREADING_PAYS = 64
+    assert_close(jax.jit(slope)(jax.device_put(x, two)), (high - low) / 2e-5, 1e-6)
+
+
 def committed():
     """The second device poses as one with little memory."""
     describe, second = hardware.describe, jax.devices()[1]
@@ -134,7 +182,15 @@ def host(number, folder):
     if number:
         runner.devices.cores, hardware.host_memory = lambda: 1, lambda: 2**30
         hardware.describe.cache_clear()
-        time.sleep(35)
+    both = NamedSharding(Mesh(np.array(jax.devices()[-2:]), ("rows",)), PartitionSpec("rows"))
+
+    def shared(x):
+        return jax.make_array_from_callback(x.shape, both, x.__getitem__)
+
+    assert spread_fit(shared)[1] == {50}
+    with pytest.raises(ValueError, match="has 1 GiB"):
+        jc.fit(SMOOTH, shared(np.ones(6000)), np.ones(6000), 0.1, solver=jc.solvers.Dense())
+    time.sleep(35 * number)
 
     def sweep(replicates=200, key=0, sizes=(20,), **options):
         return jc.sweep(jax.random.key(key), oracles.problem(), sizes, LAMS, replicates, **options)
@@ -152,4 +208,4 @@ def host(number, folder):
 
 
 if __name__ == "__main__":
-    {"sharded": sharded, "committed": committed, "host": host}[sys.argv[1]](*sys.argv[2:])
+    globals()[sys.argv[1]](*sys.argv[2:])

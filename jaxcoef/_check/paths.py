@@ -91,6 +91,20 @@ def _tiled() -> Results:
         return model(x), expected.predictions(expected.bumps(*shape), x, y, _LAMS, x, weights)
 
 
+def _in_blocks() -> Results:
+    with _planned(slow_pass_entries=2**20):
+        return _fit(Krylov(store=False), 2048, 1, (0.2, 0.1, 0.5))
+
+
+def _over_centres(lam_by_bytes: dict[int, float]) -> Results:
+    (x, y), lam = expected.data(5000, 4), lam_by_bytes[checks.default_dtype().itemsize]
+    # Each centre comes twice, so the matrix is singular.
+    centres = np.tile(x[:128], (2, 1))
+    matrix = expected.bumps(0.5, 0.1, 0.5)(x, centres)
+    right = expected.ridge(matrix, y, lam * matrix.size) @ matrix[:16].T
+    return fit(_bumps(0.5, 0.1, 0.5), x, y, [lam], centres=centres)(x[:16]), right
+
+
 def _long_run() -> Results:
     """A narrow kernel has a flat spectrum, and takes over 128 steps."""
     return _fit(Krylov(), 2048, 1, (2e-3, 1e-3, 1.0), (1e-8, 1e-2))
@@ -206,11 +220,15 @@ PATHS = [
     _path("gram, in tiles", _gram),
     _path("Dense, by eigh", _fit, Dense(), 100, 1, (0.2, 0.0, 0.5)),
     _path("Dense, by SVD", _fit, Dense(), 100, 1, (0.2, 0.1, 0.5)),
+    _path("Dense, of low rank", _fit, Dense(), 512, 1, (0.4, 0.1)),
     _path("Krylov, stored", _fit, Krylov(), 2048, 1, (0.2, 0.1, 0.5)),
     _path("Krylov, by Lanczos", _fit, Krylov(), 2048, 1, (0.2, 0.0, 0.5)),
     _path("Krylov, on a skeleton", _fit, Krylov(), 2048, 1, (0.2, 0.1, 0.0)),
     _path("Krylov, a long run", _long_run),
     _path("Krylov, in tiles, weights, 9 outputs", _tiled),
+    _path("Krylov, in preconditioned blocks", _in_blocks),
+    _path("chosen centres, in one pass", _over_centres, {8: 1e-2, 4: 1e-2}),
+    _path("chosen centres, in two passes", _over_centres, {8: 1e-11, 4: 1e-5}),
     _path("LowRank, exact features", _cubic, {8: 1e-3, 4: 1e-3}),
     _path("Krylov on those features", _cubic, {8: 1e-12, 4: 1e-6}),
     _path("LowRank, smooth, in a plane", _fit, LowRank(), 300, 2, (0.8, 0.1)),

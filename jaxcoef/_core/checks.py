@@ -42,6 +42,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_eager() -> bool:
+    """Whether no `jit` encloses the caller, even one whose arguments it does not use."""
+    return not is_traced(jnp.negative(0))
+
+
 def default_dtype() -> np.dtype:
     return np.dtype(jnp.result_type(float))
 
@@ -71,6 +76,11 @@ def real_array(name: str, value: Any) -> Any:
             value = jnp.asarray(value)
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
+    elif not is_traced(value) and not value.is_fully_addressable:
+        # Every host checks all of it, and needs every row as a centre.
+        whole = jax.sharding.NamedSharding(value.sharding.mesh, jax.sharding.PartitionSpec())  # type: ignore[attr-defined]
+        with jax.core.eval_context():
+            value = jax.device_put(value, whole)
     if jnp.issubdtype(value.dtype, jnp.floating):
         return value
     if value.dtype.kind not in "biu":

@@ -30,6 +30,8 @@ class Hardware(NamedTuple):
     tile_entries: int
     # The steps between tests for convergence, at each of which a GPU waits for its host.
     stride: int
+    # From this many entries, a pass over a matrix costs far more than a few small factorizations.
+    slow_pass_entries: int
     float64_slowdown: int = 1
 
 
@@ -53,7 +55,10 @@ def _resolve(chosen: Any) -> Any:
 @functools.cache
 def describe(device: Any) -> Hardware:
     if device.platform == "cpu":
-        return Hardware(True, host_memory(), host_memory(), lanes=1, tile_entries=2**19, stride=1)
+        memory = host_memory()
+        return Hardware(
+            True, memory, memory, lanes=1, tile_entries=2**19, stride=1, slow_pass_entries=2**26
+        )
     capacity = (device.memory_stats() or {}).get("bytes_limit")
     memory = capacity or min(host_memory(), _MODEST_MEMORY)
     return Hardware(
@@ -63,6 +68,7 @@ def describe(device: Any) -> Hardware:
         lanes=1024,
         tile_entries=min(2**26, power_of_two(memory / 256)),
         stride=4,
+        slow_pass_entries=2**30,
         float64_slowdown=1 if getattr(device, "compute_capability", "") in _FAST_FLOAT64 else 32,
     )
 

@@ -9,9 +9,13 @@ from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
-from jax.sharding import PartitionSpec
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from . import hardware
+from . import checks, hardware
+
+# From this many rows, one fit repays the exchanges between devices.
+SPREADING_PAYS = 8192
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -28,19 +32,34 @@ def on_device_of_data(function: Callable[Arguments, Result]) -> Callable[Argumen
     @functools.wraps(function)
     def placed(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         homes = (
-            leaf.sharding.addressable_devices
+            leaf.sharding
             for leaf in jax.tree.leaves((arguments, options))
             if isinstance(leaf, jax.Array)
             and not isinstance(leaf, jax.core.Tracer)
             and leaf.committed
         )
         home = next(homes, None)
-        if not home or hardware.device() in home:
+        if not home or (home.is_fully_addressable and hardware.device() in home.device_set):
             return function(*arguments, **options)
-        with jax.default_device(min(home, key=operator.attrgetter("id"))):
+        device = min(home.addressable_devices, key=operator.attrgetter("id"))
+        with jax.default_device(device), _as_on_every_host(home):
             return function(*arguments, **options)
 
     return placed
+
+
+def _as_on_every_host(home: Any) -> contextlib.AbstractContextManager:
+    """Hosts that share one program must cut its work alike, so all plan for the least memory."""
+    if home.is_fully_addressable:
+        return contextlib.nullcontext()
+    here, mesh = hardware.current(), home.mesh
+    own = np.array([[here.memory >> 20, here.memory_limit >> 20, here.tile_entries]], np.int32)
+    with jax.core.eval_context():
+        split = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        each = jax.make_array_from_callback((mesh.size, 3), split, lambda _: own)
+        memory, limit, tile = np.asarray(checks.real_array("memory", each), int).min(0).tolist()
+    agreed = here._replace(memory=memory << 20, memory_limit=limit << 20, tile_entries=tile)
+    return hardware.planned_for(agreed)
 
 
 def on_any_mesh(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -64,6 +83,44 @@ def on_any_mesh(function: Callable[..., Result]) -> Callable[..., Result]:
         return function(*arguments)
 
     return sharded
+
+
+def mesh_of(x: Any) -> Any:
+    """The abstract mesh of several devices that an array is on, if the compiler lays it out."""
+    for mesh in jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh():
+        if mesh.size > 1:
+            return None if mesh.manual_axes else mesh
+    return None
+
+
+def whole_on_each_device(function: Callable[..., Result]) -> Callable[..., Result]:
+    """On a mesh the compiler may split a result, and a host could then not read all of it."""
+
+    @functools.wraps(function)
+    def replicated(*arguments: Any) -> Result:
+        result = function(*arguments)
+        if mesh := mesh_of(jax.tree.leaves(result)[0]):
+            return jax.lax.with_sharding_constraint(result, NamedSharding(mesh, PartitionSpec()))
+        return result
+
+    return replicated
+
+
+def idle_devices(*arguments: Any) -> list:
+    """Those of this host, if an eager call on these arguments has not been told where to run."""
+    devices = jax.local_devices() if jax.default_device.value is None else []
+    if len(devices) < 2 or not jax.sharding.get_abstract_mesh().empty:
+        return []
+    arrays = (leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array))
+    is_free = checks.is_eager() and not any(checks.is_traced(a) or a.committed for a in arrays)
+    return devices if is_free else []
+
+
+def on_all_devices(function: Callable[[jax.Array], Result], x: Any) -> Result:
+    """`function(x)` with `x` on a mesh of this host's devices. The result is tied to none."""
+    mesh = Mesh(np.array(jax.local_devices()), ("rows",))
+    result = function(jax.device_put(x, NamedSharding(mesh, PartitionSpec())))
+    return jax.device_put(jax.device_get(result))
 
 
 def as_traced(function: Callable[..., Result], types: Iterable[Any]) -> Callable[..., Result]:

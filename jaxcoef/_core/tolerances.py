@@ -20,8 +20,12 @@ ALWAYS_SERVED = ByDtype(1e-12, 1e-6)
 MATRIX_FLOOR = ByDtype(1e-17, 1e-7)
 # Moments and kernel ridge lose eps / mu instead.
 MOMENTS_FLOOR = ByDtype(1e-10, 1e-4)
+# Block passes and the moments of chosen centres hand over to an exact method below this.
+NORMAL_FLOOR = ByDtype(1e-9, 1e-3)
 # The bound on the relative error at which a Krylov run stops.
 KRYLOV_STOP = ByDtype(1e-8, 1e-4)
+# The same for block passes, each of which costs far more than a step.
+SUBSPACE_STOP = ByDtype(1e-7, 1e-4)
 # The best that an expansion can do, relative to the kernel's size.
 EXPANSION_ROUNDING = ByDtype(2e-14, 2e-6)
 # The range of a run's stop on a grid, relative to `y`; and the least floor on `mu` there.

@@ -12,7 +12,7 @@ from .._core.status import raise_if_failed
 from .._fitting.arguments import Arguments
 from .._fitting.estimators import Tikhonov
 from .._fitting.fit import fit_with, require_success
-from .._fitting.scores import spectral_influence
+from .._fitting.influence import spectral_influence
 from .._kernels.algebra import Kernel
 from .._kernels.operator import Tiled
 from .._sampling.source import Data
@@ -127,7 +127,7 @@ def _diagnose(
     columns = system.columns
     norm = system.norm()
     lams = lams * jnp.where(relative & (norm > 0), norm**2, 1)
-    influence, root = spectral_influence(system)(lams), columns * data.size
+    influence, root = spectral_influence(system, lams), columns * data.size
     coef = influence.solution * columns[None, None] / jnp.sqrt(lams)[:, None, None]
     probed = Tiled(kernel, probes, data.x).times(coef.reshape(-1, len(root)).T)
     residual, left_out = (r / root[None, None] for r in (influence.residual, influence.left_out()))

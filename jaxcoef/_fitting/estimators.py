@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from .._core.function import stage
 from .._kernels.algebra import Kernel, KernelLike, as_kernel
-from .._sampling.source import Sample, Source
+from .._sampling.source import Centres, Sample, Source
 from .._solvers.auto import AutoSolver
 from .._solvers.base import Job, Solver
 from .._solvers.derivative import Lams
@@ -73,9 +74,25 @@ class Estimator(eqx.Module):
         return type(self) is Tikhonov
 
     @property
+    def is_tikhonov(self) -> bool:
+        """Whether it is the paper's estimator, over whichever centres."""
+        return self.is_default
+
+    @property
     def is_built_in(self) -> bool:
         """If so, each of its fits is the solver's own, and depends smoothly on one `lam` alone."""
         return type(self) in (Tikhonov, KernelRidge)
+
+    def centre_count(self, size: int) -> int:
+        """The most centres that it chooses for a sample of this size, or 0 if they are the rows."""
+        return 0
+
+    def centres_in(self, sample: Sample) -> Centres | None:
+        return sample.centres
+
+    def require_like(self, kernel: Kernel, x: Any, dtype: np.dtype) -> None:
+        """Raise unless its centres suit this kernel and these given points."""
+        kernel.require_points(x, x)
 
     def staged(self, job: Job) -> "Estimator":
         return stage(self, job.dim, job.dtype)
@@ -84,7 +101,7 @@ class Estimator(eqx.Module):
         return asked
 
     def fitted(self, sample: Sample, lams: Lams, solver: Solver) -> Fit:
-        training = Training(self, sample, solver)
+        training = Training(self, sample._replace(centres=self.centres_in(sample)), solver)
         predict = self.fit(training, lams)
         if len(training.fits) == 1 and predict is training.fits[0]:
             return predict
@@ -115,7 +132,8 @@ def with_solver(
     """The estimator staged for this job, and its automatic solver. The kernel is staged already."""
     # Each call of a module's method would add a tenth to the time of a small fit.
     if not estimator.is_default:
-        estimator, job = estimator.staged(job), job._replace(power=estimator.power)
+        job = job._replace(power=estimator.power, centres=estimator.centre_count(job.size))
+        estimator = estimator.staged(job)
         asked, kernel = estimator.solver_for(asked), estimator.kernel_for(kernel)
     return estimator, AutoSolver(asked, kernel, source, job)
 

@@ -9,9 +9,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from .._core import progress
 from .._core.checks import is_traced
 from .._core.numerics import poison
-from .._core.placement import on_any_mesh, on_device_of_data
+from .._core.placement import (
+    SPREADING_PAYS,
+    mesh_of,
+    on_all_devices,
+    on_any_mesh,
+    on_device_of_data,
+    whole_on_each_device,
+)
 from .._core.status import Status, first_failure, flag, raise_if_failed
 from .._kernels.algebra import Kernel, KernelLike
 from .._sampling.source import Given, Sample
@@ -21,6 +29,7 @@ from .._solvers.base import Solver
 from .._solvers.fits import OverCentres
 from .._solvers.series import Series
 from .arguments import Arguments, checked_lam
+from .centres import over
 from .estimators import Estimator, with_solver
 from .model import Model, with_series
 from .predictor import Fitted, Predictor
@@ -36,6 +45,7 @@ def fit(
     *,
     weights: Any = None,
     size: Any = None,
+    centres: Any = None,
     solver: Solver | None = None,
     estimator: Any = None,
 ) -> Any:
@@ -50,6 +60,9 @@ def fit(
         weights: non-negative, of shape `(T,)`.
         size: fit the first `size` rows, with `T = size`. It may be traced, so `vmap` can run
             over it. Later rows are ignored, whatever they hold, and their `coef` is zero.
+        centres: any `m` points to sum over, in place of `x`. The penalty is then
+            `lam * m * sum(coef**2)`, and the time is linear in `T`. A `numpy.memmap` among `x`, `y`
+            and `weights` is read in blocks.
         solver: one of `jaxcoef.solvers`. By default, the quickest that is accurate.
         estimator: one of `jaxcoef.estimators`, or a JAX function `(x, y, lams) -> predict`, where
             `predict(points)` has shape `(len(lams), len(points))`. The default is the one above.
@@ -65,8 +78,8 @@ def fit(
         >>> round(19 * float(model([2])[0]), 3)
         48.0
     """
-    estimator = as_estimator(estimator, size)
-    given = Arguments.checked(kernel, x, y, lam, weights, size).cut_for(estimator)
+    estimator = over(centres, as_estimator(estimator, size))
+    given = Arguments.checked(kernel, x, y, lam, weights, size, estimator).cut_for(estimator)
     estimator, auto = with_solver(estimator, solver, given.kernel, given.source, given.job)
     model = fit_with(auto, estimator, given)
     require_success(model, given.lam)
@@ -92,7 +105,15 @@ def fit_with(
     """For a staged estimator. A failure is left in the status."""
 
     def call(solver: Solver) -> Fitted:
-        model, series = _fit(repeats, estimator, solver, auto.kernel, *given.traced[1:])
+        def run(x: Any) -> tuple[Any, Series | None]:
+            return _fit(repeats, estimator, solver, auto.kernel, x, *given.traced[2:])
+
+        if given.job.size < SPREADING_PAYS:
+            model, series = run(given.x)
+        else:
+            spreads = solver.spreads and given.job.devices > 1 and not mesh_of(given.x)
+            placed = partial(on_all_devices, run, given.x) if spreads else partial(run, given.x)
+            model, series = progress.shown(placed, solver.seconds(auto.job))
         return with_series(model, series) if series else model
 
     return auto.run(call)
@@ -100,6 +121,7 @@ def fit_with(
 
 @partial(jax.jit, static_argnums=0)
 @on_any_mesh
+@whole_on_each_device
 def _fit(
     repeats: bool,
     estimator: Estimator,
@@ -119,8 +141,8 @@ def _fit(
     sums = source.total(lambda block: solver.sums(block, estimator.power), height, 0, size, True)
     sample = Sample(kernel, source, size, sums)
     fit = estimator.fitted(sample._replace(wants_coef=True), lams, solver)
-    data, approximation = source.rows(None, size), jnp.zeros_like(lams)
-    status = first_failure(status, data.status(kernel), fit.status)
+    (data, of_rows), approximation = source.overview(kernel), jnp.zeros_like(lams)
+    status = first_failure(status, of_rows, fit.status)
     if estimate := solver.approximation:
         rival = estimator.fitted(sample, lams, estimate.rival)
         approximation = lax.stop_gradient(

@@ -9,17 +9,20 @@ import numpy as np
 
 from .._core import checks, tolerances
 from .._core.placement import on_device_of_data
+from .._core.status import raise_if_failed
 from .._kernels.algebra import KernelLike
 from .._solvers.auto import AutoSolver
 from .._solvers.base import Solver
 from .arguments import Arguments
+from .centres import over
 from .estimators import Estimator, with_solver
 from .fit import fit_with, require_success
+from .influence import Totals
 from .scale import lam_scale
-from .scores import gcv_error, loo_error
+from .scores import score as closed_form
 from .users_function import as_estimator
 
-_SCORES = {"loo": loo_error, "gcv": gcv_error}
+_SCORES = {"loo": Totals.loo, "gcv": Totals.gcv}
 # The longest that one fit may take, by estimate, in a search of smaller lam.
 _PATIENCE_SECONDS = 120
 
@@ -59,6 +62,7 @@ def select(
     criterion: str = "loo",
     *,
     weights: Any = None,
+    centres: Any = None,
     folds: int = 5,
     holdout: float = 0.2,
     solver: Solver | None = None,
@@ -68,26 +72,28 @@ def select(
     """Choose `lam` by cross-validation, and fit there.
 
     Args:
-        kernel: as in `fit`, like `x`, `y` and `weights`.
+        kernel: as in `fit`, like `x`, `y`, `weights` and `centres`.
         lams: the grid. By default, four values a decade from `sup|k|**2` down to 1e-12 of it.
             Past 4096 rows it stops near 1e-9, and goes on if the best lies there and a fit is
             estimated to take under two minutes.
         criterion: "loo", "gcv", "kfold", or "holdout", which scores on the latest rows and so suits
-            drifting data. "loo" and "gcv" need a dense factorization: past 4096 rows they give way
-            to "kfold", unless `solver` is `Dense()`.
+            drifting data. "loo" and "gcv" need a dense factorization: past 4096 rows and as many
+            centres they give way to "kfold", unless `solver` is `Dense()`.
         folds: for "kfold". The folds are random, with a fixed seed.
         holdout: for "holdout", the fraction of the rows to score on.
-        solver: as in `fit`, like `estimator`. For an estimator other than the default, "loo" and
-            "gcv" give way to "kfold", and the default grid stops at 1e-9 of its own scale.
+        solver: as in `fit`, like `estimator`. For an estimator other than the default and
+            `Nystrom`, "loo" and "gcv" give way to "kfold", and the default grid stops at 1e-9 of
+            its own scale.
         dtype: float64 or float32, whatever JAX's own setting is.
     """
     if criterion not in ("loo", "gcv", "kfold", "holdout"):
         raise ValueError(f"criterion must be 'loo', 'gcv', 'kfold' or 'holdout', got {criterion!r}")
-    dtype, estimator = checks.driver_dtype(dtype), as_estimator(estimator)
+    dtype, estimator = checks.driver_dtype(dtype), over(centres, as_estimator(estimator))
     with checks.precision(dtype):
-        x, y = (np.asarray(checks.real_array(*named), float) for named in (("x", x), ("y", y)))
-        given = Arguments.checked(kernel, x, y, 1.0, weights)
-        scale = float(lam_scale(estimator, given.kernel, given.x))
+        x, y = (np.asarray(a) if isinstance(a, jax.Array) else a for a in (x, y))
+        given = Arguments.checked(kernel, x, y, 1.0, weights, estimator=estimator, dtype=dtype)
+        rows = given.job.size
+        scale = float(lam_scale(estimator, given.kernel, given.x[:: rows // 2**20 + 1]))
         fits = checks.count("folds", folds, 2) + 1
 
         def solver_for(grid: np.ndarray) -> AutoSolver:
@@ -99,13 +105,16 @@ def select(
         else:
             grid = np.ravel(np.asarray(checks.regularization("lams", lams)))
             auto, deeper = solver_for(grid), None
-        if criterion in _SCORES and not (auto.factorizes and estimator.is_default):
+        if criterion in _SCORES and not (auto.factorizes and estimator.is_tikhonov):
             criterion = "kfold"
 
         def score(grid: np.ndarray, auto: AutoSolver) -> Any:
-            if closed_form := _SCORES.get(criterion):
-                return closed_form(given.kernel, given.x, given.y, grid, weights=given.weights)
-            splits = _folds(len(x), folds) if criterion == "kfold" else _latest(len(x), holdout)
+            if criterion in _SCORES:
+                values, status = closed_form(_SCORES[criterion], estimator, given.at(grid))
+                if lams is not None or status.all():
+                    raise_if_failed(status, grid)
+                return values
+            splits = _folds(rows, folds) if criterion == "kfold" else _latest(rows, holdout)
             return _cross_validate(
                 given, grid, splits, estimator, auto, skips_failures=lams is None
             )
@@ -145,8 +154,7 @@ def _default_grids(
 
 
 def _fit(given: Arguments, lam: Any, estimator: Estimator, auto: AutoSolver) -> Any:
-    job = given.job._replace(lams=np.size(lam))
-    given = given._replace(lam=checks.cast(lam, job.dtype), job=job).cut_for(estimator)
+    given = given.at(lam).cut_for(estimator)
     return fit_with(auto, estimator.staged(given.job), given)
 
 
@@ -172,7 +180,7 @@ def _cross_validate(
     skips_failures: bool,
 ) -> np.ndarray:
     x, y = given.x, given.y
-    weights = np.ones(len(x)) if given.weights is None else np.asarray(given.weights)
+    weights = np.ones(len(x)) if given.weights is None else np.asarray(given.weights[:])
     if not any(weights[held].any() for held in splits):
         raise ValueError("weights are 0 on every held-out row, so there is nothing to score")
     total = np.zeros(len(lams))

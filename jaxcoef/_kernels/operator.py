@@ -26,6 +26,11 @@ AtCentres = Float[Array, "centres *columns"]
 class Operator(eqx.Module):
     """`K[i, j] = kernel(x[i], u[j])`, in some form."""
 
+    @property
+    def is_recomputed(self) -> bool:
+        """Whether each product evaluates the kernel again."""
+        return False
+
     @abc.abstractmethod
     def times(self, v: AtCentres) -> AtPoints: ...
 
@@ -51,7 +56,8 @@ class Stored(Operator):
         return matmul(self.matrix, v)
 
     def transposed_times(self, p: AtPoints) -> AtCentres:
-        return matmul(p.T, self.matrix).T
+        # Transposed in memory, a block is multiplied nearly twice as fast on a CPU.
+        return matmul(by_coordinate(p) if p.ndim == 2 else p.T, self.matrix).T
 
     def squares(self, rows: Vector, columns: Vector) -> Float[Array, ""]:
         return (jnp.square(self.matrix) * rows[:, None] * columns[None]).sum()
@@ -82,6 +88,10 @@ class Tiled(Operator):
     x: Any
     u: Any
 
+    @property
+    def is_recomputed(self) -> bool:
+        return True
+
     def stored(self) -> Stored:
         # A GPU would fuse the entries into the sum for their norm, at a fraction of the speed.
         return Stored(lax.optimization_barrier(gram_matrix(self.kernel, self.x, self.u)))
@@ -99,6 +109,8 @@ class Tiled(Operator):
         self, v: AtCentres, rows: Vector, offset: AtPoints
     ) -> tuple[AtPoints, AtCentres]:
         centres, height = by_coordinate(self.u), tile_rows(len(v))
+        # Each tile adds a whole block to the total, so it needs several rows for each vector.
+        height = max(height, 4 * v.size // len(v))
 
         # Each tile serves both products, which halves the kernel evaluations.
         def visit(total: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, Array]:

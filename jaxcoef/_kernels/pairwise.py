@@ -65,7 +65,8 @@ _POINT, _CENTRE, _BOTH = 1, 2, 3
 
 def by_coordinate(u: Points) -> Float[Array, "d m"]:
     """Centres transposed in memory, so that the innermost loop reads them in order."""
-    return lax.optimization_barrier(u.T.ravel()).reshape(u.shape[::-1])
+    flat = materialized(lambda: lax.optimization_barrier(u.T.ravel()), (u.size,), u.dtype)
+    return flat.reshape(u.shape[::-1])
 
 
 def _tile(kernel: Kernel, x: Points, centres: Float[Array, "d m"]) -> Float[Array, "n m"]:

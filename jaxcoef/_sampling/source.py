@@ -1,9 +1,10 @@
 """A sample, given or drawn, and the one way to read it: whole, or as sums over its blocks."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,13 +13,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._core import checks
+from .._core import checks, progress
 from .._core.numerics import fixed_key
 from .._core.status import Status, first_failure, flag
 from .._core.workarounds import scan_unless_single
 from .._kernels.algebra import Kernel
+from .._kernels.operator import Tiled
 from .._kernels.rounding import too_coarse
 from .laws import CubeImage, support
+from .mapped import Mapped
 from .problem import Problem, draw
 from .rows import inside_unit
 
@@ -68,10 +71,7 @@ class Data(eqx.Module):
 
     def places(self, most: int) -> Int[Array, " n"]:
         """Indices spread over the rows that count, with no period that the data could share."""
-        count = min(most, len(self.x))
-        jitter = np.random.default_rng(0).random(count) * (count < len(self.x))
-        shares = ((np.arange(count) + np.maximum(jitter, 0.01)) / count).astype(self.x.dtype)
-        return jnp.minimum((shares * self.size.astype(shares.dtype)).astype(int), self.size - 1)
+        return _places(most, len(self.x), self.size, self.x.dtype)
 
     def spread(self, most: int) -> "Data":
         """The rows at those places."""
@@ -79,19 +79,52 @@ class Data(eqx.Module):
         weights = None if self.weights is None else self.weights[rows]
         return Data(self.x[rows], self.y[rows], weights, len(rows), self.repeats)
 
-    def status(self, kernel: Kernel) -> Int[Array, ""]:
+    @property
+    def is_valid(self) -> Array:
         # A bounded kernel can hide an infinite point, and moments a negative weight.
-        valid = jnp.isfinite(self.x).all() & (self.weights is None or (self.weights >= 0).all())
-        coarse = too_coarse(kernel, self.x, self.x)
-        return first_failure(flag(~valid, Status.NOT_FINITE), flag(coarse, Status.COARSE_POINTS))
+        return jnp.isfinite(self.x).all() & (self.weights is None or (self.weights >= 0).all())
+
+    def status(self, kernel: Kernel) -> Int[Array, ""]:
+        coarse = flag(too_coarse(kernel, self.x, self.x), Status.COARSE_POINTS)
+        return first_failure(flag(~self.is_valid, Status.NOT_FINITE), coarse)
+
+
+def _places(most: int, capacity: int, size: Array, dtype: np.dtype) -> Int[Array, " n"]:
+    count = min(most, capacity)
+    jitter = np.random.default_rng(0).random(count) * (count < capacity)
+    shares = ((np.arange(count) + np.maximum(jitter, 0.01)) / count).astype(dtype)
+    return jnp.minimum((shares * size.astype(dtype)).astype(int), size - 1)
+
+
+class Centres(NamedTuple):
+    """Centres other than the rows, of which the first `count` count."""
+
+    points: Float[Array, "m d"]
+    count: Int[Array, ""]  # type: ignore[assignment]
+
+    def columns(self, size: Array) -> Float[Array, " m"]:
+        """What scales the kernel's matrix to a bounded norm, for a sample of this size."""
+        dtype = self.points.dtype
+        counted = (jnp.arange(len(self.points)) < self.count).astype(dtype)
+        return counted * lax.rsqrt(size.astype(dtype) * self.count.astype(dtype))
+
+
+_STATIC = {"static": True}
 
 
 class Source(abc.ABC):
     """Where the rows of a sample come from."""
 
-    def __init__(self, capacity: int, dim: int, dtype: np.dtype) -> None:
-        # `capacity` is the most rows that are ever read.
-        self.capacity, self.dim, self.dtype = capacity, dim, dtype
+    if TYPE_CHECKING:
+        # The most rows that are ever read, and their points' dimension and dtype.
+        @property
+        def capacity(self) -> int: ...
+
+        @property
+        def dim(self) -> int: ...
+
+        @property
+        def dtype(self) -> np.dtype: ...
 
     @abc.abstractmethod
     def rows(self, indices: Int[Array, " n"] | None, size: Array | int) -> Data:
@@ -129,7 +162,13 @@ class Source(abc.ABC):
             )
 
     def total(
-        self, term: Callable[[Data], Any], height: int, start: Any, stop: Any, reversible: bool
+        self,
+        term: Callable[[Data], Any],
+        height: int,
+        start: Any,
+        stop: Any,
+        reversible: bool,
+        shown: bool = False,
     ) -> Any:
         """The sum of `term(block)` over the rows from `start` to `stop`, in blocks of `height`.
 
@@ -148,6 +187,8 @@ class Source(abc.ABC):
         # The sum is compensated, so that float32 survives a billion draws.
         def add(number: Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
             total, lost = state
+            if shown:
+                progress.report(lambda: number * height / (stop - start))
             addend = jax.tree.map(jnp.add, jax.checkpoint(block, prevent_cse=False)(number), lost)
             new = jax.tree.map(jnp.add, total, addend)
             return new, jax.tree.map(lambda a, n, t: a - (n - t), addend, new, total)
@@ -177,18 +218,43 @@ class Source(abc.ABC):
         return scan_unless_single(extend, empty, jnp.arange(len(sizes)))
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(eq=False)
 class Given(Source):
-    """Arrays in memory, of which the first `size` rows count."""
+    """Arrays in memory or `Mapped`, of which the first `size` rows count."""
 
-    def __init__(self, x: Array, y: Array, weights: Any, size: Any, repeats: bool = False) -> None:
-        super().__init__(len(x), x.shape[1], x.dtype)
-        self.x, self.y, self.weights, self.size, self.repeats = x, y, weights, size, repeats
+    x: Any
+    y: Any
+    weights: Any
+    size: Any
+    repeats: bool = dataclasses.field(default=False, metadata=_STATIC)
+
+    @property
+    def capacity(self) -> int:
+        return len(self.x)
+
+    @property
+    def dim(self) -> int:
+        return self.x.shape[1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.x.dtype
 
     def rows(self, indices: Int[Array, " n"] | None, size: Array | int) -> Data:
-        arrays = self.x, self.y.reshape(self.capacity, -1), self.weights
-        if indices is not None:
-            arrays = jax.tree.map(lambda array: jnp.take(array, indices, 0, mode="clip"), arrays)
-        return Data(*arrays, size, self.repeats)
+        x, y, weights = (_take(array, indices) for array in (self.x, self.y, self.weights))
+        return Data(x, y.reshape(len(x), -1), weights, size, self.repeats)
+
+    def overview(self, kernel: Kernel) -> tuple[Data, Array]:
+        """The rows, or only some of those in a file; and the status of them all."""
+        if not any(isinstance(array, Mapped) for array in (self.x, self.y, self.weights)):
+            return (data := self.rows(None, self.size)), data.status(kernel)
+        places = _places(4096, self.capacity, self.size, self.dtype)
+        data = self.rows(places, len(places))
+        invalid = self.total(
+            lambda block: 1 - block.is_valid.astype(int), 2**16, 0, self.size, False
+        )
+        return data, first_failure(flag(invalid > 0, Status.NOT_FINITE), data.status(kernel))
 
     def box(self) -> checks.Box | None:
         if self.is_traced:
@@ -208,17 +274,30 @@ class Given(Source):
         return self.weights is not None
 
 
+def _take(array: Any, indices: Array | None) -> Any:
+    if isinstance(array, Mapped):
+        return array.take(jnp.arange(len(array)) if indices is None else indices)
+    return array if indices is None or array is None else jnp.take(array, indices, 0, mode="clip")
+
+
 @partial(jax.jit, static_argnums=2)
 def _spread(x: Array, size: Array, count: int) -> Data:
     return Data(x, x[:, :0], None, size).spread(count)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(eq=False)
 class Drawn(Source):
     """The sample of a problem under one key. Its rows are drawn as they are read."""
 
-    def __init__(self, key: Any, problem: Problem, capacity: int, dtype: np.dtype) -> None:
-        super().__init__(capacity, problem.dim, dtype)
-        self.key, self.problem = key, problem
+    key: Any
+    problem: Problem
+    capacity: int = dataclasses.field(metadata=_STATIC)
+    dtype: np.dtype = dataclasses.field(metadata=_STATIC)
+
+    @property
+    def dim(self) -> int:
+        return self.problem.dim
 
     def rows(self, indices: Int[Array, " n"] | None, size: Array | int) -> Data:
         indices = jnp.arange(self.capacity) if indices is None else indices
@@ -275,7 +354,13 @@ class Sample(NamedTuple):
     wants_coef: bool = False
     # What was done to each block before it was summed, and so is done to the whole too.
     view: Callable[[Data], Data] = lambda data: data
+    # Without these, the rows are the centres.
+    centres: Centres | None = None
 
     def whole(self) -> Data:
         """All the rows at once. There may be more than `size`, so that sizes share a program."""
         return self.view(self.source.rows(None, self.size))
+
+    def gram(self, data: Data) -> Tiled:
+        """The kernel between these rows and the centres."""
+        return Tiled(self.kernel, data.x, self.centres.points if self.centres else data.x)

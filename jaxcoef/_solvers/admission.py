@@ -8,6 +8,7 @@ from .expansion import MAX_DIM
 from .krylov import Krylov
 
 _TILED = Krylov(store=False)
+_NYSTROM = "estimator=estimators.Nystrom(1000) is another estimator, which takes linear time"
 
 
 def admit(solver: Solver, job: Job, obstacle: str = "") -> Solver:
@@ -16,9 +17,11 @@ def admit(solver: Solver, job: Job, obstacle: str = "") -> Solver:
         what = f"the error of {job.lams} values of lam at {job.nodes} nodes"
         hardware.require_memory(job.result_bytes, what, "pass lam in parts, or lower the nodes")
     # The estimates would take longer than so small a fit.
-    if job.size <= 1024 and job.replicates == job.outputs == 1:
+    if max(job.size, job.columns) <= 1024 and job.replicates == job.outputs == 1:
         return solver
     what, remedy = f"{solver.name} at size {job.size}", obstacle or _linear_time(job.dim)
+    if job.power == 2:
+        remedy = "choose fewer centres" if job.centres else f"{remedy}; {_NYSTROM}"
     hours = job.replicates * solver.seconds(job) / 3600
     if hours > solver.hours_allowed:
         raise ValueError(
@@ -33,7 +36,7 @@ def admit(solver: Solver, job: Job, obstacle: str = "") -> Solver:
 
 def _linear_time(dim: int) -> str:
     if dim > MAX_DIM:
-        return f"in {dim} dimensions, only a kernel of finite rank takes linear time"
+        return f"in {dim} dimensions, this fit takes linear time only for a kernel of finite rank"
     return "solvers.LowRank(tol=1e-3) takes linear time"
 
 

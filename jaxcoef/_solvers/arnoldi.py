@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from .._core import progress
 from .._core.numerics import matmul, nonzero
 from .._core.workarounds import any_in_batch, product_after_loop
 from .._kernels.operator import Vector
@@ -61,6 +62,7 @@ def arnoldi(
         return jnp.stack(powers[1:])
 
     def step(_: int, s: _State) -> _State:
+        progress.report_digits(s.residual, threshold)
         basis, image = s.basis.at[s.steps].set(s.v), times(s.v)
         v, link, weights = next_direction(image, basis, s.steps + 1)
         column = jnp.append(weights, 0)

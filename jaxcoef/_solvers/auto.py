@@ -14,6 +14,7 @@ from .._kernels.algebra import Kernel
 from .._sampling.source import Drawn, Source
 from .admission import admit, no_grid_serves
 from .base import Job, Solver
+from .centres import OnCentres
 from .dense import Dense
 from .expansion import MAX_DIM, NotExpandableError, expand_like
 from .features import KrylovOnFeatures
@@ -59,6 +60,8 @@ class AutoSolver:
             raise TypeError(
                 f"solver must be None, solvers.Dense(), Krylov() or LowRank(), got {asked!r}"
             )
+        if job.centres and asked and not asked.takes_centres:
+            raise TypeError(f"{asked.name} does not fit over chosen centres; use another solver")
         self.asked, self.kernel, self.source, self.job = asked, kernel, source, job
         # Why no exact solver of linear time serves, if one was looked for.
         self.obstacle = ""
@@ -104,13 +107,18 @@ class AutoSolver:
         if self.asked and not self.asked.streams:
             return self.asked
         quadratic = self._quadratic(job)
-        if self.linear and (self.asked or self.linear.seconds(job) < quadratic.seconds(job)):
+        # Over a few chosen centres, memory must not grow with the rows.
+        is_tall = 0 < job.centres <= min(job.size / 16, _SMALL_CALL)
+        if self.linear and (
+            self.asked or is_tall or self.linear.seconds(job) < quadratic.seconds(job)
+        ):
             return self.linear
         return quadratic
 
     def _quadratic(self, job: Job) -> Solver:
         # Krylov needs a run for each output, where one factorization serves them all.
-        has_many = job.size <= _SMALL_CALL and job.outputs > max(8, job.size // 16)
+        is_small = max(job.size, job.columns) <= _SMALL_CALL
+        has_many = is_small and job.outputs > max(8, job.size // 16)
         return _DENSE if has_many else _KRYLOV
 
     @functools.cached_property
@@ -151,12 +159,15 @@ class AutoSolver:
     @property
     def factorizes(self) -> bool:
         """Whether a dense factorization, which gives leave-one-out, is in order."""
-        return self.job.size <= _LARGEST_FACTORIZED or isinstance(self.asked, Dense)
+        side = min(self.job.size, self.job.columns)
+        return side <= _LARGEST_FACTORIZED or isinstance(self.asked, Dense)
 
     def _linear(self) -> Solver | None:
         job, asked = self.job, self.asked
         if asked and not asked.streams:
             return None
+        if job.centres:
+            return OnCentres()
         is_probed = bool(asked) or self._expansion_pays()
         if not is_probed and not self._features_pay():
             return None
@@ -210,7 +221,12 @@ class AutoSolver:
 
     def _on_features(self, job: Job) -> Solver | None:
         rank = self.kernel.rank(job.dim) or 0
-        is_served = job.power == 2 and 0 < rank <= _MOST_FEATURES and job.size > _SMALL_CALL
+        is_served = (
+            job.power == 2
+            and not job.centres
+            and 0 < rank <= _MOST_FEATURES
+            and job.size > _SMALL_CALL
+        )
         return _in_memory(KrylovOnFeatures(rank), job) if is_served else None
 
     def _stronger(self, solver: Solver, job: Job) -> list[Solver]:
@@ -222,7 +238,7 @@ class AutoSolver:
 
     def _grid_may_pay(self, exact: Solver, job: Job) -> bool:
         """Whether to look at a grid at all. That takes a compilation."""
-        if job.dim > MAX_DIM:
+        if job.dim > MAX_DIM or job.centres:
             return False
         if job.nodes:
             slow = hardware.seconds(_SLOW_REPLICATE_SECONDS * 1e9, job.dtype, gpu_gain=100)

@@ -39,11 +39,25 @@ class Job(NamedTuple):
     tol: float = 0.0
     # Whether a measure needs the fit's modes, and so a dense factorization.
     needs_modes: bool = False
+    # The number of centres, if they are chosen and not the rows.
+    centres: int = 0
+    # The devices that one fit may spread its rows over.
+    devices: int = 1
 
     @classmethod
     def of(cls, size: int, dim: int, dtype: np.dtype, lam: Any, **others: Any) -> "Job":
         smallest = np.nan if checks.is_traced(lam) else float(np.min(np.asarray(lam)))
         return cls(int(size), dim, dtype, smallest, lams=np.size(lam), **others)
+
+    def at(self, size: int, lams: np.ndarray) -> "Job":
+        """The same job at one of a study's sizes."""
+        centres = min(self.centres, int(size))
+        return self._replace(size=int(size), smallest_lam=float(lams.min()), centres=centres)
+
+    @property
+    def columns(self) -> int:
+        """The number of centres, chosen or not."""
+        return self.centres or self.size
 
     @property
     def krylov_steps(self) -> float:
@@ -54,26 +68,31 @@ class Job(NamedTuple):
     @property
     def result_bytes(self) -> float:
         """The fits at the nodes; or else the data and the coefficients, and a copy of each."""
-        given = 2.0 * self.size * (self.dim + self.outputs * (1 + self.lams))
+        given = 2.0 * self.columns * (self.dim + self.outputs * (1 + self.lams))
         return (float(self.nodes) * self.lams or given) * self.dtype.itemsize
 
     @property
     def seconds_over_centres(self) -> float:
         """The time to sum a fit over its centres at every node."""
-        return hardware.seconds(2.0 * self.size * min(self.nodes, 8192), self.dtype, gpu_gain=100)
+        return hardware.seconds(
+            2.0 * self.columns * min(self.nodes, 8192), self.dtype, gpu_gain=100
+        )
 
     @property
     def bytes_over_centres(self) -> float:
         """The coefficients and the tiles of that sum."""
-        numbers = self.lams + min(self.nodes, hardware.tile_rows(self.size))
-        return bool(self.nodes) * float(self.size) * numbers * self.dtype.itemsize
+        numbers = self.lams + min(self.nodes, hardware.tile_rows(self.columns))
+        return bool(self.nodes) * float(self.columns) * numbers * self.dtype.itemsize
 
 
 class Solver(eqx.Module):
     """The base class of solvers. A subclass defines `solve`, and may state its own costs."""
 
-    # Whether it reads a sample only through `sums`, and so in constant memory.
+    # Whether it reads a sample only in blocks, and so in constant memory.
     streams: ClassVar[bool] = False
+    # Whether it heeds `sample.centres`, and whether it spreads one fit over a mesh of devices.
+    takes_centres: ClassVar[bool] = False
+    spreads: ClassVar[bool] = False
 
     @abc.abstractmethod
     def solve(self, sample: Sample, lams: Lams) -> Fit:
@@ -85,11 +104,12 @@ class Solver(eqx.Module):
 
     def seconds(self, job: Job) -> float:
         """Roughly the time that one replicate takes. By default, that of a dense factorization."""
-        return hardware.seconds(0.3 * job.size**3, job.dtype, 15) + job.seconds_over_centres
+        work = 0.3 * job.size * job.columns * min(job.size, job.columns)
+        return hardware.seconds(work, job.dtype, 15) + job.seconds_over_centres
 
     def memory(self, job: Job) -> float:
         """Roughly the bytes that one replicate needs. By default, those of such a factorization."""
-        return 9.0 * job.size**2 * job.dtype.itemsize + job.bytes_over_centres
+        return 9.0 * job.size * job.columns * job.dtype.itemsize + job.bytes_over_centres
 
     def lanes(self, job: Job) -> int:
         """Replicates to run at once, however many are asked for, so that one program serves all."""

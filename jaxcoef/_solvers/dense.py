@@ -1,7 +1,9 @@
 """The fit by one factorization of the whole matrix."""
 
+import abc
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -11,12 +13,17 @@ from jaxtyping import Array, Float
 from .._core.numerics import einsum, matmul, poison
 from .._core.workarounds import any_in_batch, one_at_a_time_on_cpu
 from .._kernels.algebra import Kernel
-from .._kernels.operator import Stored, Tiled
+from .._kernels.operator import Skeleton, Stored, Tiled
 from .._sampling.source import Data, Sample
 from .base import Solver
 from .derivative import Lams, Path, Powers
 from .fits import Fit, OverCentres
-from .ridge import KernelRidgeSystem, Ridge, effective_lam, tikhonov
+from .ridge import KernelRidgeSystem, Ridge, effective_lam
+from .skeleton import is_harmless, skeleton
+from .spectrum import Spectrum
+
+# From this size, a factorization costs enough to look for low rank.
+_RANK_PAYS = 512
 
 
 class Modes(NamedTuple):
@@ -32,17 +39,24 @@ class Modes(NamedTuple):
 class Dense(Solver):
     """One SVD, or one `eigh` if the matrix is symmetric. Time `T**3`, for any `lam` and `y`.
 
+    From 512 rows, a matrix of low numerical rank is factorized through its skeleton.
     Kernel ridge takes an LU factorization for each `lam`.
     """
 
+    takes_centres: ClassVar[bool] = True
+
     def solve(self, sample: Sample, lams: Lams) -> Fit:
         data = sample.whole()
-        return DenseRidge.of(sample.kernel, data).fit(sample, data, lams)
+        gram, terms = sample.gram(data), Ridge.terms(data, sample.centres)
+        if (side := min(len(gram.x), len(gram.u))) < _RANK_PAYS:
+            return DenseRidge(gram.stored(), *terms).fit(gram, lams)
+        fixed = lax.stop_gradient(gram)
+        return _ThinOrDense(gram, *terms, *skeleton(fixed, fixed, side // 8)).fit(gram, lams)
 
     def kernel_ridge(self, sample: Sample, lams: Lams) -> Fit:
         data = sample.whole()
-        matrix = Tiled(sample.kernel, data.x, data.x).stored()
-        return _DenseKernelRidge(matrix, *KernelRidgeSystem.terms(data)).fit(sample, data, lams)
+        gram = sample.gram(data)
+        return _DenseKernelRidge(gram.stored(), *KernelRidgeSystem.terms(data)).fit(gram, lams)
 
     def modes(self, clean: Sample, noisy: Sample) -> Modes:
         """For the signal in `clean`, and noise whose variances are the weights of `noisy`."""
@@ -54,42 +68,80 @@ class Dense(Solver):
         return Modes(functions, s**2, matmul(data.y[:, 0], u), spread)
 
 
-class DenseRidge(Ridge):
+class _BySVD(Ridge):
+    @abc.abstractmethod
+    def svd(self) -> tuple[Array, Array, Array]:
+        """`u, s, vt` of `A`, where `s` may carry signs. It is NaN if `A` is not finite."""
+
+    def powers(self, lam: Lams, count: int) -> Powers:
+        u, s, vt = self.svd()
+        powers = Spectrum(s**2, vt).powers(matmul(self.weighted_y(), u) * s[None], lam, count)
+        return powers, self.status(jnp.linalg.norm(s), lam)
+
+    def inverse(self, values: Path, lam: Lams) -> Path:
+        _, s, vt = self.svd()
+        return Spectrum(s**2, vt).inverse(values, lam)
+
+
+class DenseRidge(_BySVD):
     gram: Stored
 
     @classmethod
     def of(cls, kernel: Kernel, data: Data) -> "DenseRidge":
         return cls(Tiled(kernel, data.x, data.x).stored(), *cls.terms(data))
 
-    def powers(self, lam: Lams, count: int) -> Powers:
-        u, s, vt = self.svd()
-        terms = [(matmul(self.weighted_y(), u) * s[None])[None]]
-        for _ in range(count):
-            terms.append(terms[-1] * tikhonov(s**2, lam[:, None]))
-        return matmul(jnp.stack(terms[1:]), vt), self.status(jnp.linalg.norm(s), lam)
-
-    def inverse(self, values: Path, lam: Lams) -> Path:
-        _, s, vt = self.svd()
-        return matmul(einsum("lmj,ij->lmi", values, vt) * tikhonov(s**2, lam[:, None]), vt)
-
     def svd(self) -> tuple[Array, Array, Array]:
-        """`u, s, vt` of `A`, where `s` may carry signs. It is NaN if `A` is not finite."""
         matrix = self.gram.matrix * jnp.outer(jnp.sqrt(self.weights), self.columns)
         finite = jnp.isfinite(matrix).all()
         # LAPACK may never return from a NaN.
         matrix = jnp.where(finite, matrix, 0)
 
         def general() -> tuple[Array, Array, Array]:
-            u, s, vt = one_at_a_time_on_cpu(jnp.linalg.svd, matrix)
+            u, s, vt = one_at_a_time_on_cpu(partial(jnp.linalg.svd, full_matrices=False), matrix)
             return u, s, vt
 
         def symmetric() -> tuple[Array, Array, Array]:
             s, u = one_at_a_time_on_cpu(partial(jnp.linalg.eigh, symmetrize_input=False), matrix)
             return u, s, u.T
 
-        skew = jnp.abs(matrix - matrix.T) > 4 * jnp.finfo(matrix.dtype).eps * jnp.abs(matrix)
-        u, s, vt = lax.cond(any_in_batch(skew), general, symmetric)
+        if matrix.shape == matrix.T.shape:
+            skew = jnp.abs(matrix - matrix.T) > 4 * jnp.finfo(matrix.dtype).eps * jnp.abs(matrix)
+            u, s, vt = lax.cond(any_in_batch(skew), general, symmetric)
+        else:
+            u, s, vt = general()
         return u, poison(s, finite), vt
+
+
+class _ThinRidge(_BySVD):
+    gram: Skeleton
+
+    def svd(self) -> tuple[Array, Array, Array]:
+        sides = self.gram.left * jnp.sqrt(self.weights)[None], self.gram.right * self.columns[None]
+        (left, a), (right, b) = (one_at_a_time_on_cpu(jnp.linalg.qr, side.T) for side in sides)
+        ones = jnp.ones_like(a[0])
+        u, s, vt = DenseRidge(Stored(einsum("ik,jk->ij", a, b)), ones, ones, self.y).svd()
+        return matmul(left, u), s, einsum("ik,jk->ij", vt, right)
+
+
+class _ThinOrDense(Ridge):
+    gram: Tiled
+    form: Skeleton
+    error: Array
+
+    def powers(self, lam: Lams, count: int) -> Powers:
+        return self._fastest(lam, lambda system: system.powers(lam, count))
+
+    def inverse(self, values: Path, lam: Lams) -> Path:
+        return self._fastest(lam, lambda system: system.inverse(values, lam))
+
+    def _fastest(self, lam: Lams, use: Callable[[_BySVD], Any]) -> Any:
+        terms = self.weights, self.columns, self.y
+        thin = _ThinRidge(self.form, *terms)
+        return lax.cond(
+            any_in_batch(~is_harmless(self.error, thin.norm(), lam, 2)),
+            lambda: use(DenseRidge(self.gram.stored(), *terms)),
+            lambda: use(thin),
+        )
 
 
 class _DenseKernelRidge(KernelRidgeSystem):

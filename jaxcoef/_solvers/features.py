@@ -42,7 +42,7 @@ class KrylovOnFeatures(Solver):
                 flag(lams < factors.disturbed_below(2), Status.BELOW_EXPANSION),
             )
         forms = Forms(lax.stop_gradient(gram), None, False, self.rank + 8)
-        fit = KrylovRidge(gram, *KrylovRidge.terms(data), forms).fit(sample, data, lams)
+        fit = KrylovRidge(gram, *KrylovRidge.terms(data), forms).fit(sample.gram(data), lams)
         weights = einsum("lmt,rt->lmr", fit.coef, gram.right)
         status = first_failure(fit.status, status)
         if not sample.wants_coef and self.expansion is None:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._core import progress
 from .._core.hardware import on_cpu, power_of_two
 from .._core.numerics import matmul, nonzero
 from .._core.workarounds import any_in_batch, product_after_loop
@@ -44,7 +45,7 @@ class _State(NamedTuple):
 def golub_kahan(
     there_and_back: ThereAndBack,
     g: Vector,
-    u: Vector | None,
+    u: Vector,
     lam: Lams,
     threshold: Lams,
     count: int,
@@ -56,8 +57,8 @@ def golub_kahan(
     Args:
         there_and_back: the products with `A`, whose norm must be at most 1.
         g: the right-hand side, with entries of moderate size.
-        u: the unit vector with `g = A' u`, if known. Starting from it solves a least-squares
-            problem rather than its normal equations.
+        u: the unit vector with `g = A' u`, or 0 if none is known. Starting from it solves a
+            least-squares problem rather than its normal equations.
         lam: the shifts.
         threshold: the relative residual at which each `lam` stops.
         count: the highest power.
@@ -65,12 +66,12 @@ def golub_kahan(
         stride: the steps between tests for convergence.
     """
     length = jnp.linalg.norm(g)
-    diagonal = 0 * length if u is None else length
+    diagonal = jnp.where(u.any(), length, 0)
     state = _State(
         steps=jnp.zeros((), jnp.int32),
         basis=jnp.zeros_like(g, shape=(0, len(g))),
         v=g / nonzero(length),
-        scaled_u=jnp.zeros_like(g) if u is None else diagonal * u,
+        scaled_u=diagonal * u,
         triangle=jnp.zeros_like(lam, shape=(0, 3, len(lam))),
         pending=jnp.zeros_like(lam) + diagonal**2,
         residual=jnp.ones_like(lam),
@@ -80,6 +81,7 @@ def golub_kahan(
         return jnp.abs(state.residual) > threshold
 
     def advance(state: _State) -> _State:
+        progress.report_digits(state.residual, threshold)
         return lax.fori_loop(0, stride, lambda _, s: _step(there_and_back, lam, s), state)
 
     def run(state: _State, capacity: int, *later: int) -> tuple[Array, Array]:

@@ -10,16 +10,16 @@ from jax import lax
 from jaxtyping import Array
 
 from .._core import hardware, tolerances
-from .._core.numerics import nonzero
 from .._core.status import first_failure
 from .._core.workarounds import any_in_batch
-from .._kernels.operator import Operator, Stored, Tiled, Vector
+from .._kernels.operator import Operator, Stored, Vector
 from .arnoldi import arnoldi
 from .derivative import Lams, Path, Powers
 from .golub_kahan import golub_kahan
 from .lanczos import lanczos
 from .ridge import KernelRidgeSystem, Ridge, effective_lam, probes
 from .runs import LANES, by_output, by_row, capacity
+from .skeleton import is_harmless
 
 # From this size, passes over the matrix cost enough to look for symmetry.
 _SYMMETRY_PAYS = 1024
@@ -44,11 +44,9 @@ class Forms(eqx.Module):
 
         if self.error is None:
             return use_with(self.form)
-        # The error must be at rounding level for the matrix, and harmless for this lam.
-        norm = nonzero(dataclasses.replace(system, gram=self.form).norm())
-        harmless = 10 * tolerances.KRYLOV_STOP(lam.dtype) * lam ** (1 / power) / norm
+        norm = dataclasses.replace(system, gram=self.form).norm()
         return lax.cond(
-            any_in_batch(~(self.error <= jnp.minimum(64 * jnp.finfo(lam.dtype).eps, harmless))),
+            any_in_batch(~is_harmless(self.error, norm, lam, power)),
             lambda: use_with(system.gram.stored() if self.store else system.gram),
             lambda: use_with(self.form, len(self.form.left) + 8),
         )
@@ -56,7 +54,7 @@ class Forms(eqx.Module):
     def limits(self, gram: Operator, vector: Vector, runs: int) -> tuple[int, int]:
         """A run's most steps, and the steps between its tests for convergence."""
         # A pass in tiles takes far longer than the wait for a test.
-        stride = 1 if isinstance(gram, Tiled) else hardware.current().stride
+        stride = 1 if gram.is_recomputed else hardware.current().stride
         return capacity(self.max_steps, len(vector), min(runs, LANES), vector.dtype), stride
 
 
@@ -81,8 +79,7 @@ class KrylovRidge(Ridge):
             return lanczos(lambda v: self.times(v) / norm, u, *rule, count, _LANCZOS_STEPS, stride)
 
         def column(u: Vector) -> tuple[Array, Array]:
-            steps = min(len(u), self.forms.max_steps)
-            if not isinstance(self.gram, Stored) or steps < _SYMMETRY_PAYS:
+            if not self.may_be_symmetric:
                 return general(u)
             unsolved = jnp.zeros((count, len(lam), len(u)), u.dtype), jnp.zeros(len(lam), bool)
             powers, converged = lax.cond(is_skew, lambda: unsolved, lambda: symmetric(u))
@@ -90,16 +87,24 @@ class KrylovRidge(Ridge):
                 any_in_batch(~converged), lambda: general(u), lambda: (powers, converged)
             )
 
-        is_skew = self._is_skew(norm)
+        is_skew = self.may_be_symmetric and self._is_skew(norm)
         return by_output(column, self.weighted_y(), status, norm, norm**2)
 
     def _inverse(self, values: Path, lam: Lams) -> Path:
         norm, status = self.divisor(lam)
 
         def run(g: Vector, *rule: Lams) -> tuple[Array, Array]:
-            return self._golub_kahan(norm, g, None, rule, 1, values[..., 0].size)
+            unknown = jnp.zeros_like(g, shape=self.weights.shape)
+            return self._golub_kahan(norm, g, unknown, rule, 1, values[..., 0].size)
 
         return by_row(run, values, _stopping_rule(lam / norm**2, status)) / norm**2
+
+    @property
+    def may_be_symmetric(self) -> bool:
+        """Whether to look for symmetry."""
+        size, is_stored = len(self.columns), isinstance(self.gram, Stored)
+        is_long = min(size, self.forms.max_steps) >= _SYMMETRY_PAYS
+        return is_stored and is_long and len(self.weights) == size
 
     def _is_skew(self, norm: Array) -> Array:
         """Whether `A` differs from its transpose by more than rounding."""
@@ -108,7 +113,7 @@ class KrylovRidge(Ridge):
         return any_in_batch(~(skew <= 32 * jnp.finfo(norm.dtype).eps * norm))
 
     def _golub_kahan(
-        self, norm: Array, g: Vector, u: Vector | None, rule: Any, count: int, runs: int
+        self, norm: Array, g: Vector, u: Vector, rule: Any, count: int, runs: int
     ) -> tuple[Array, Array]:
         def there_and_back(v: Vector, offset: Vector) -> tuple[Vector, Vector]:
             p, back = self.there_and_back(v / norm, offset)

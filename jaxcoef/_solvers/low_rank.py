@@ -41,6 +41,7 @@ class LowRank(Solver):
     """
 
     streams: ClassVar[bool] = True
+    takes_centres: ClassVar[bool] = True
     tol: float | None = eqx.field(static=True)
     box: tuple[tuple[float, ...], ...] | None = eqx.field(static=True)
     terms: int | None = eqx.field(static=True)

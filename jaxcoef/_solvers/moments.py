@@ -10,10 +10,10 @@ from jaxtyping import Array, Float
 from .._core import tolerances
 from .._core.numerics import einsum, matmul, nonzero, underflow
 from .._core.status import Status, first_failure, flag
-from .._core.workarounds import one_at_a_time_on_cpu
 from .dense import lu_powers
 from .derivative import Lams, Path, Powers, System
-from .ridge import effective_lam, tikhonov
+from .ridge import effective_lam
+from .spectrum import eigh, tikhonov
 
 
 class Moments(System):
@@ -58,13 +58,13 @@ class Moments(System):
         `H` is singular for few or crowded points, which rules out a Cholesky factor.
         """
         units = jnp.sqrt(nonzero(jnp.abs(jnp.diag(self.right))))[:, None]
-        h, vectors = _eigh(self.right / units / units.T)
+        h, vectors = eigh(self.right / units / units.T)
         kept = h > jnp.finfo(h.dtype).eps * h[-1]
         lengths = jnp.sqrt(jnp.where(kept, h, 1))[None]
         vectors, dropped = jnp.where(kept[None], vectors, 0), jnp.where(kept[None], 0, vectors)
         root = units * vectors * lengths
         null = einsum("ak,bk->ab", dropped * units, dropped / units)
-        s, rotation = _eigh(matmul(root.T, matmul(self.left, root)))
+        s, rotation = eigh(matmul(root.T, matmul(self.left, root)))
         return s, matmul(root, rotation), matmul(vectors / lengths / units, rotation), null
 
 
@@ -96,11 +96,3 @@ def _status(lam: Lams, scale: Array, is_finite: Array, too_small: Status) -> Arr
         flag(lam < underflow(lam.dtype), Status.BELOW_PRECISION),
         flag(lam < tolerances.MOMENTS_FLOOR(lam.dtype) * scale, too_small),
     )
-
-
-def _eigh(matrix: Array) -> tuple[Array, Array]:
-    # LAPACK may never return from a NaN; the status reports it.
-    values, vectors = one_at_a_time_on_cpu(
-        jnp.linalg.eigh, jnp.nan_to_num(matrix, posinf=0, neginf=0)
-    )
-    return values, vectors

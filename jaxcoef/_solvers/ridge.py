@@ -4,7 +4,6 @@ Their solution `t` is `T` times the coefficients.
 """
 
 import abc
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +13,10 @@ from jaxtyping import Array, Float, Int
 from .._core import tolerances
 from .._core.numerics import fixed_key, nonzero, norm, underflow
 from .._core.status import Status, first_failure, flag
-from .._kernels.operator import Operator, Vector
-from .._sampling.source import Data, Sample
+from .._kernels.operator import Operator, Tiled, Vector
+from .._sampling.source import Centres, Data
 from .derivative import Lams, Path, System, solve
 from .fits import OverCentres
-
-
-def tikhonov(squares: Any, lam: Any) -> Any:
-    """The paper's filter of the squared singular values: `t = tikhonov(A'A) A'y`.
-
-    It has the axes of `lam`, and then one for the squares.
-    """
-    return 1 / (squares.reshape((1,) * lam.ndim + (-1,)) + lam[..., None])
 
 
 class OnMatrix(System):
@@ -36,8 +27,10 @@ class OnMatrix(System):
     y: Float[Array, "outputs T"]
 
     @staticmethod
-    def terms(data: Data) -> tuple[Vector, Vector, Array]:
+    def terms(data: Data, centres: Centres | None = None) -> tuple[Vector, Vector, Array]:
         """The fields after the matrix."""
+        if centres:
+            return data.row_weights, centres.columns(data.size), data.y.T
         columns = jnp.sqrt(data.centre_weights) if data.repeats else data.counted
         return data.row_weights, columns / data.size.astype(columns.dtype), data.y.T
 
@@ -53,17 +46,9 @@ class OnMatrix(System):
         norm = self.norm()
         return nonzero(norm), self.status(norm, lam)
 
-    def fit(self, sample: Sample, data: Data, lam: Lams) -> OverCentres:
+    def fit(self, gram: Tiled, lam: Lams) -> OverCentres:
         t, status = solve(self, lam)
-        return OverCentres(sample.kernel, data.x, t * self.columns[None, None], status)
-
-    def _status(self, norm: Array, lam: Lams, floor: Array) -> Int[Array, " lams"]:
-        # A norm of 0 may be a sum of squares that each underflowed.
-        lost = underflow(lam.dtype) * jnp.where(norm == 0, float(len(self.columns)) ** 2, 1)
-        return first_failure(
-            flag(~(jnp.isfinite(norm) & jnp.isfinite(self.y).all()), Status.NOT_FINITE),
-            flag(lam < floor + lost, Status.BELOW_PRECISION),
-        )
+        return OverCentres(gram.kernel, gram.u, t * self.columns[None, None], status)
 
 
 class Ridge(OnMatrix):
@@ -93,7 +78,7 @@ class Ridge(OnMatrix):
         return self.y * jnp.sqrt(self.weights)[None]
 
     def status(self, norm: Array, lam: Lams) -> Int[Array, " lams"]:
-        return self._status(norm, lam, tolerances.MATRIX_FLOOR(lam.dtype) * norm**2)
+        return ridge_status(norm, lam, jnp.isfinite(self.y).all(), len(self.columns))
 
 
 class KernelRidgeSystem(OnMatrix):
@@ -115,7 +100,21 @@ class KernelRidgeSystem(OnMatrix):
         return jnp.sqrt(self.gram.squares(self.weights**2, self.columns**2))
 
     def status(self, norm: Array, lam: Lams) -> Int[Array, " lams"]:
-        return self._status(norm, lam, tolerances.MOMENTS_FLOOR(lam.dtype) * norm)
+        floor = tolerances.MOMENTS_FLOOR(lam.dtype) * norm
+        return _status(norm, lam, floor, jnp.isfinite(self.y).all(), len(self.columns))
+
+
+def ridge_status(norm: Array, lam: Lams, is_finite: Array, centres: int) -> Int[Array, " lams"]:
+    return _status(norm, lam, tolerances.MATRIX_FLOOR(lam.dtype) * norm**2, is_finite, centres)
+
+
+def _status(norm: Array, lam: Lams, floor: Array, is_finite: Array, centres: int) -> Array:
+    # A norm of 0 may be a sum of squares that each underflowed.
+    lost = underflow(lam.dtype) * jnp.where(norm == 0, float(centres) ** 2, 1)
+    return first_failure(
+        flag(~(jnp.isfinite(norm) & is_finite), Status.NOT_FINITE),
+        flag(lam < floor + lost, Status.BELOW_PRECISION),
+    )
 
 
 def effective_lam(lam: Lams, b: Float[Array, "outputs n"], t: Path) -> Lams:

@@ -25,7 +25,7 @@ def capacity(max_steps: int, size: int, lanes: int, dtype: np.dtype) -> int:
 
 def by_output(run: Callable, rows: Array, status: Array, first: Array, ratio: Array) -> Powers:
     """A run from each row's direction. Its powers are divided by `first`, then by `ratio`."""
-    directions, lengths = map_lanes(_normalize, rows)
+    directions, lengths = unit_rows(rows)
     powers, converged = _in_lanes(run, directions)
     order = jnp.arange(powers.shape[1], dtype=first.dtype).reshape(-1, 1, 1, 1)
     powers = jnp.moveaxis(powers, 0, 2) * (lengths / first)[None, None, :, None] / ratio**order
@@ -36,7 +36,7 @@ def by_row(run: Callable, values: Path, rule: tuple[Lams, Lams]) -> Path:
     """A run for each row at its own shift. The basis that was grown from `y` does not serve it."""
 
     def row(g: Vector, *rule: Lams) -> Vector:
-        g, length = _normalize(g)
+        g, length = unit_rows(g)
         powers, converged = run(g, *rule)
         return poison(powers[0, 0] * length, converged[0])
 
@@ -44,10 +44,11 @@ def by_row(run: Callable, values: Path, rule: tuple[Lams, Lams]) -> Path:
     return _in_lanes(row, values.reshape(-1, values.shape[-1]), *by_value).reshape(values.shape)
 
 
-def _normalize(vector: Vector) -> tuple[Vector, Array]:
-    largest = nonzero(jnp.abs(vector).max())
-    length = jnp.linalg.norm(vector / largest)
-    return vector / largest / nonzero(length), length * largest
+def unit_rows(rows: Array) -> tuple[Array, Array]:
+    """Directions and lengths along the last axis, without overflow."""
+    largest = nonzero(jnp.abs(rows).max(-1, keepdims=True))
+    length = jnp.linalg.norm(rows / largest, axis=-1, keepdims=True)
+    return rows / largest / nonzero(length), (length * largest)[..., 0]
 
 
 def _in_lanes(function: Callable[..., Any], *arrays: Array) -> Any:

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._core import hardware, tolerances
 from .._core.numerics import matmul, nonzero
 from .._core.workarounds import any_in_batch
 from .._kernels.algebra import Adjoint
-from .._kernels.operator import Skeleton, Tiled
+from .._kernels.operator import Operator, Skeleton, Tiled
 from .._kernels.pairwise import by_coordinate, gram_tile
 from .ridge import probes
 
@@ -32,16 +33,19 @@ class _State(NamedTuple):
     hopeless: Array
 
 
-def skeleton(gram: Tiled, rank: int, stride: int) -> tuple[Skeleton, Float[Array, ""]]:
-    """The factors, and their error in the Frobenius norm over that of the matrix."""
-    kernel, x, centres = gram.kernel, gram.x, by_coordinate(gram.x)
-    eps = jnp.finfo(x.dtype).eps
+def skeleton(gram: Tiled, whole: Operator, rank: int) -> tuple[Skeleton, Float[Array, ""]]:
+    """The factors, and their relative error in the Frobenius norm, by a product with `whole`."""
+    kernel, x, u = gram.kernel, gram.x, gram.u
+    points, centres = by_coordinate(x), by_coordinate(u)
+    eps, stride = jnp.finfo(x.dtype).eps, hardware.current().stride
 
     def step(_: int, s: _State) -> _State:
         row = gram_tile(kernel, x[s.row][None], centres)[0] - matmul(s.left[:, s.row], s.right)
         j = jnp.abs(row).argmax()
-        column = gram_tile(Adjoint(kernel), x[j][None], centres)[0]
-        column -= matmul(s.right[:, j], s.left)
+        column = gram_tile(Adjoint(kernel), u[j][None], points)[0]
+        # Read after it is written, the factor need not be copied. Its new row meets only zeros.
+        right = s.right.at[s.steps].set(row / nonzero(row[j]))
+        column -= matmul(right[:, j], s.left)
         pivot = jnp.maximum(jnp.abs(row[j]), jnp.abs(column).max())
         largest, unused = jnp.maximum(s.largest, pivot), s.unused.at[s.row].set(0)
         # Pivots that will reach rounding level in time fall at least as fast as a Gaussian's.
@@ -49,7 +53,7 @@ def skeleton(gram: Tiled, rank: int, stride: int) -> tuple[Skeleton, Float[Array
         return _State(
             steps=s.steps + 1,
             left=s.left.at[s.steps].set(column),
-            right=s.right.at[s.steps].set(row / nonzero(row[j])),
+            right=right,
             row=(unused * (jnp.abs(column) + eps**2 * largest)).argmax(),
             unused=unused,
             largest=largest,
@@ -60,15 +64,21 @@ def skeleton(gram: Tiled, rank: int, stride: int) -> tuple[Skeleton, Float[Array
     def goes_on(s: _State) -> Array:
         return (s.steps < rank) & any_in_batch(s.quiet < _QUIET_STEPS) & ~any_in_batch(s.hopeless)
 
-    zero, empty = jnp.zeros((), int), jnp.zeros((rank, len(x)), x.dtype)
-    start = _State(zero, empty, empty, zero, jnp.ones_like(x[:, 0]), empty[0, 0], zero, zero > 0)
+    zero, (empty, right) = jnp.zeros((), int), (jnp.zeros((rank, len(a)), x.dtype) for a in (x, u))
+    start = _State(zero, empty, right, zero, jnp.ones_like(x[:, 0]), empty[0, 0], zero, zero > 0)
     end = lax.while_loop(goes_on, lambda s: lax.fori_loop(0, stride, step, s), start)
 
     def error() -> Array:
-        vectors = probes(len(x), 4, x.dtype)
-        exact = gram.times(vectors)
+        vectors = probes(len(u), 4, x.dtype)
+        exact = whole.times(vectors)
         missed = exact - Skeleton(end.left, end.right).times(vectors)
         return jnp.linalg.norm(missed) / nonzero(jnp.linalg.norm(exact))
 
     unfinished = any_in_batch(end.quiet == 0)
     return Skeleton(end.left, end.right), lax.cond(unfinished, lambda: jnp.inf + empty[0, 0], error)
+
+
+def is_harmless(error: Array, norm: Array, lam: Array, power: int) -> Array:
+    """Whether the error is at rounding level for the matrix, and too small to matter at `lam`."""
+    harmless = 10 * tolerances.KRYLOV_STOP(lam.dtype) * lam ** (1 / power) / nonzero(norm)
+    return error <= jnp.minimum(64 * jnp.finfo(lam.dtype).eps, harmless)

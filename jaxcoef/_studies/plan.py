@@ -41,7 +41,7 @@ class Method:
         return self.auto.job.dtype
 
     def job(self, size: int, lams: np.ndarray) -> Job:
-        return self.auto.job._replace(size=int(size), smallest_lam=float(lams.min()))
+        return self.auto.job.at(size, lams)
 
     def seconds(self, size: int, lams: np.ndarray) -> float:
         return self.solver.seconds(self.job(size, lams))
@@ -120,7 +120,7 @@ def _by_size(
     methods = {}
     for index in np.argsort(-sizes):
         for arm, auto in reversed(options):
-            job = auto.job._replace(size=int(sizes[index]), smallest_lam=float(lams[index].min()))
+            job = auto.job.at(sizes[index], lams[index])
             with checks.precision(job.dtype):
                 solver = auto.of_kind(kind, job) if (kind := kinds[index]) else auto.choose(job)
             methods[index] = method = Method(arm, auto, solver)

@@ -15,7 +15,7 @@ from .._quadrature.rule import Norms, integrate
 from .._sampling.problem import Problem
 from .._solvers.derivative import Lams
 from .._solvers.fits import Nodes
-from .._solvers.ridge import tikhonov
+from .._solvers.spectrum import tikhonov
 from .host import require_tikhonov
 from .population import Population, operators_for, regularization_error
 

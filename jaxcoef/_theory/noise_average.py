@@ -16,7 +16,7 @@ from .._sampling.problem import Problem
 from .._sampling.source import Data
 from .._solvers.dense import Dense
 from .._solvers.derivative import Lams
-from .._solvers.ridge import tikhonov
+from .._solvers.spectrum import tikhonov
 from .host import noise_variance, require_tikhonov
 
 _LARGEST_DENSE = 8192

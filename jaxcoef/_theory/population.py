@@ -16,7 +16,7 @@ from .._fitting.model import Model
 from .._kernels.operator import Tiled
 from .._sampling.laws import CubeImage
 from .._sampling.problem import Problem, require_problem
-from .._solvers.ridge import tikhonov
+from .._solvers.spectrum import tikhonov
 from .host import in_float64, positive_lam, sizes_and_lams, table, tabulate
 from .operators import Operators, as_model, default_nodes
 

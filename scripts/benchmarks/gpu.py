@@ -146,6 +146,21 @@ def matrix_free(toy):
     yield Row(name, seconds, limit=30, note=note)
 
 
+def large_paths(toy):
+    """Each is checked by its normal equations, on a few centres."""
+    work = rough(10)
+    for size, count in ((300, 300), (900, 20)) if toy else ((10**5, 10**5), (10**7, 1000)):
+        x, y = work.data(size)
+        options = {"centres": x[:count]} if count < size else {}
+        seconds, model = timed(functools.partial(jc.fit, work.builtin, x, y, LAMS, **options), 1e-9)
+        residual = y - np.asarray(model[8](x))
+        expected = residual @ work.numpy(x, x[:8]) / (LAMS[8] * size * count)
+        note = checked(model.coef[8, :8], expected, 1e-5)
+        yield Row(
+            f"fit, {work.name}, T = {size:.3g}, {count:.4g} centres, 32 λ", seconds, note=note
+        )
+
+
 SECTIONS = {
     "smooth": smooth_sweep,
     "rough": rough_sweep,
@@ -153,6 +168,7 @@ SECTIONS = {
     "long": long_sweep,
     "plane": plane,
     "matrix-free": matrix_free,
+    "paths": large_paths,
 }
 
 if __name__ == "__main__":

@@ -125,6 +125,21 @@ def tilted(dim):
     return Work(f"tilted Laplace, d = {dim}", dim, plain, plain, numpy)
 
 
+def leaning(dim):
+    """A rough kernel with no symmetry at all, as a plain function."""
+
+    def plain(x, u):
+        return (1 + jnp.abs(x - 0.8 * u).sum()) ** -2 * (x[0] + u[1] - 0.4)
+
+    def numpy(x, u):
+        values = cdist(x, 0.8 * u, "cityblock")
+        values += 1
+        values *= values
+        return np.divide(x[:, :1] + (u[:, 1] - 0.4), values, out=values)
+
+    return Work(f"asymmetric, d = {dim}", dim, plain, plain, numpy)
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def only_draws(key, size, block=2**14):
     """A plain loop that draws the sample of `Work.problem` in one dimension, and sums it."""

@@ -1,0 +1,205 @@
+"""How each row bears on its own fitted value, from which leave-one-out and GCV follow.
+
+With `A = K / T`, `W = diag(weights)` and `m = sqrt(lam)`, the fit solves
+
+    [ m     A ] [ residual / m ]   [ y ]
+    [ A'W  -m ] [   T * coef   ] = [ 0 ].
+
+Dropping row `i` and its centre deletes two rows and columns, which is a 2 by 2 correction with the
+matching entries of the inverse. Chosen centres stay, and then only the first entry counts. One SVD
+gives the entries for every `lam`. Derivatives in anything else go through an inverse, since
+those of an SVD are NaN at tied singular values.
+"""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .._core import tolerances
+from .._core.numerics import matmul, nonzero, poison
+from .._core.workarounds import one_at_a_time_on_cpu
+from .._sampling.source import Data, Sample
+from .._solvers.centres import Design, Factors
+from .._solvers.dense import DenseRidge
+from .._solvers.derivative import Lams
+from .._solvers.spectrum import row_products, tikhonov
+
+
+class Totals(NamedTuple):
+    """Weighted sums over rows, which add over blocks. Squares are averaged over the outputs."""
+
+    left_out: Lams
+    residual: Lams
+    slack: Lams
+    weight: Lams
+
+    def loo(self) -> Lams:
+        return self.left_out
+
+    def gcv(self) -> Lams:
+        # A row of no weight has no leverage, and would hide an interpolant in a plain mean.
+        return self.residual / nonzero(self.slack / nonzero(self.weight)) ** 2
+
+
+class Influence(NamedTuple):
+    """A fit, and the diagonals of the inverse's four blocks, each times `sqrt(lam)`."""
+
+    residual: Float[Array, "lams outputs T"]
+    # 1 - H[i, i].
+    slack: Float[Array, "lams 1 T"]
+    weights: Float[Array, " T"]
+    # The rest matters only where a row takes its centre with it. This is sqrt(lam) * T * coef.
+    solution: Any = 0.0
+    upper: Any = 0.0
+    lower: Any = 0.0
+    shrinkage: Any = 1.0
+
+    def left_out(self) -> Float[Array, "lams outputs T"]:
+        """Each row's residual in the fit without it."""
+        determinant = self.slack * self.shrinkage + self.upper * self.lower
+        return (self.residual * self.shrinkage + self.upper * self.solution) / determinant
+
+    def totals(self, is_weighted: bool = False) -> Totals:
+        """`is_weighted` says that the residuals carry `sqrt(weights)` already."""
+        weights = jnp.ones_like(self.weights) if is_weighted else self.weights
+        squares = (jnp.square(r).mean(1) for r in (self.left_out(), self.residual))
+        slack = matmul(self.slack[:, 0], self.weights)
+        weight = jnp.broadcast_to(self.weights.sum(), slack.shape)
+        return Totals(matmul(next(squares), weights), matmul(next(squares), weights), slack, weight)
+
+
+class Scored(eqx.Module):
+    """One sample's fits. Only `by_inverse` is differentiated in anything but `lam`."""
+
+    @abc.abstractmethod
+    def by_spectrum(self, lam: Lams) -> Totals: ...
+
+    @abc.abstractmethod
+    def by_inverse(self, lam: Float[Array, "1"]) -> Totals: ...
+
+    @abc.abstractmethod
+    def status(self, lam: Lams) -> Int[Array, " lams"]: ...
+
+
+def scored(sample: Sample) -> Scored:
+    if sample.centres and len(sample.centres.points) < sample.source.capacity:
+        design = Design.of(sample)
+        fixed = lax.stop_gradient(design)
+        return _OverFewCentres(design, fixed.refined(fixed.plain_factors()))
+    data = sample.whole()
+    system = DenseRidge(sample.gram(data).stored(), *DenseRidge.terms(data, sample.centres))
+    return (_OverManyCentres if sample.centres else _OverRows)(system)
+
+
+def spectral_influence(system: DenseRidge, lam: Lams, drops_centres: bool = True) -> Influence:
+    """The influence of the weighted problem, whose residuals carry `sqrt(weights)`."""
+    u, s, vt = system.svd()
+    z = matmul(system.weighted_y(), u)[None]
+    gains, lam = tikhonov(s**2, lam[:, None]), lam[:, None, None]
+    kept, passed = lam * gains, jnp.sqrt(lam) * s[None, None] * gains
+    # The slack is a sum of positive terms, and so suffers no cancellation.
+    rows = Influence(row_products(kept * z, u), row_products(kept, u**2), system.weights)
+    if not drops_centres:
+        return rows
+    coupling = matmul(passed, u.T * vt)
+    return Influence(*rows[:3], matmul(passed * z, vt), coupling, coupling, matmul(kept, vt**2))
+
+
+class _Whole(Scored):
+    system: DenseRidge
+
+    def status(self, lam: Lams) -> Array:
+        return self.system.status(self.system.norm(), lam)
+
+    @property
+    def matrix(self) -> Array:
+        return self.system.gram.matrix * self.system.columns[None]
+
+
+class _OverRows(_Whole):
+    def by_spectrum(self, lam: Lams) -> Totals:
+        return spectral_influence(self.system, lam).totals(is_weighted=True)
+
+    def by_inverse(self, lam: Lams) -> Totals:
+        a, weights, root = self.matrix, self.system.weights, jnp.sqrt(lam[0])
+        size, eye = len(a), root * jnp.eye(len(a), dtype=a.dtype)
+        inverse = root * _inverse(jnp.block([[eye, a], [a.T * weights[None], -eye]]))
+        residual, solution = jnp.split(row_products(self.system.y, inverse[:, :size])[None], 2, -1)
+        diagonal, upper, lower = (jnp.diagonal(inverse, k)[None, None] for k in (0, size, -size))
+        slack, shrinkage = diagonal[..., :size], -diagonal[..., size:]
+        return Influence(residual, slack, weights, solution, upper, lower, shrinkage).totals()
+
+
+class _OverManyCentres(_Whole):
+    """At least as many as the rows."""
+
+    def by_spectrum(self, lam: Lams) -> Totals:
+        return spectral_influence(self.system, lam, drops_centres=False).totals(is_weighted=True)
+
+    def by_inverse(self, lam: Lams) -> Totals:
+        a, weights = self.matrix, self.system.weights
+        shifted = row_products(a, a) * weights[None] + lam[0] * jnp.eye(len(a), dtype=a.dtype)
+        inverse = lam[0] * _inverse(shifted)
+        residual = row_products(self.system.y, inverse)[None]
+        return Influence(residual, jnp.diag(inverse)[None, None], weights).totals()
+
+
+class _OverFewCentres(Scored):
+    """One more pass over the rows gives their leverages."""
+
+    design: Design
+    factors: Factors
+
+    def status(self, lam: Lams) -> Array:
+        return self.factors.status(lam)
+
+    def by_spectrum(self, lam: Lams) -> Totals:
+        spectrum = self.factors.spectrum
+        gains = tikhonov(spectrum.squares, lam[:, None])
+        solutions = gains * self.factors.cross[None]
+        return self._totals(spectrum.vectors, solutions, lambda z: matmul(gains, z**2), False)
+
+    def by_inverse(self, lam: Lams) -> Totals:
+        # In this basis the matrix is close to the identity, so its inverse is accurate.
+        spectrum = self.factors.spectrum
+        gains = tikhonov(spectrum.squares, lax.stop_gradient(lam[0]))
+        turn = spectrum.vectors * jnp.sqrt(gains)[:, None]
+
+        def moments(block: Data) -> tuple[Array, Array]:
+            z = self.design.features(block, turn)
+            weighted = z * block.row_weights[None]
+            return row_products(weighted, z), matmul(weighted, block.y).T
+
+        normal, cross = self.design.total(moments, True)
+        inverse = _inverse(normal + jnp.diag(lam[0] * gains))
+
+        def leverages(z: Array) -> Array:
+            return (matmul(inverse, z) * z).sum(0)[None, None]
+
+        return self._totals(turn, matmul(cross, inverse)[None], leverages, True)
+
+    def _totals(self, turn: Array, t: Array, leverages: Callable, reversible: bool) -> Totals:
+        least = 10 * jnp.finfo(t.dtype).eps / tolerances.ACCURACY(t.dtype)
+
+        def term(block: Data) -> Totals:
+            z, weights = self.design.features(block, turn), block.row_weights
+            slack = 1 - weights[None, None] * leverages(z)
+            totals = Influence(block.y.T[None] - matmul(t, z), slack, weights).totals()
+            # A row that decides its own fitted value has lost its slack to cancellation.
+            return totals._replace(left_out=poison(totals.left_out, (slack > least).all((1, 2))))
+
+        return self.design.total(term, reversible)
+
+
+@jax.custom_jvp
+def _inverse(matrix: Array) -> Array:
+    return one_at_a_time_on_cpu(jnp.linalg.inv, matrix)
+
+
+_inverse.defjvps(lambda tangent, inverse, _: -matmul(inverse, matmul(tangent, inverse)))

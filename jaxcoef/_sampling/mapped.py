@@ -1,0 +1,51 @@
+"""An array in a file, which compiled code reads a block at a time."""
+
+import dataclasses
+import mmap
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from .._core.checks import cast
+
+
+def is_mapped(value: Any) -> bool:
+    """Whether it is a `numpy.memmap`, or a view of one."""
+    while isinstance(value, np.ndarray):
+        value = value.base
+    return isinstance(value, mmap.mmap)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Mapped:
+    array: np.ndarray = dataclasses.field(compare=False)
+    # As compiled code sees it.
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    # Calls on the same memory share a program, which keeps that memory mapped.
+    place: tuple
+
+    @classmethod
+    def of(cls, array: np.ndarray, row_shape: tuple[int, ...], dtype: np.dtype) -> "Mapped":
+        place = array.ctypes.data, array.strides, array.dtype
+        return cls(array, (len(array), *row_shape), dtype, place)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        return cast(self.array[rows], self.dtype).reshape(-1, *self.shape[1:])
+
+    def take(self, indices: Array) -> Array:
+        # As bytes: a callback's thread does not see a driver's float64 setting, and would round.
+        def read(rows: Array) -> np.ndarray:
+            return np.ascontiguousarray(self[np.asarray(rows)])[..., None].view(np.uint8)
+
+        shape = jax.ShapeDtypeStruct((len(indices), *self.shape[1:], self.dtype.itemsize), np.uint8)
+        found = jax.pure_callback(
+            read, shape, indices.clip(0, len(self) - 1), vmap_method="sequential"
+        )
+        return lax.bitcast_convert_type(found, self.dtype)

@@ -1,0 +1,73 @@
+"""Eigenvectors of the normal matrix `N = A'A`, from which any `lam` is one cheap step."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._core import tolerances
+from .._core.numerics import einsum, matmul
+from .._core.workarounds import one_at_a_time_on_cpu
+from .derivative import Lams, Path
+
+
+def tikhonov(squares: Any, lam: Any) -> Any:
+    """The paper's filter of the squared singular values: `t = tikhonov(A'A) A'y`.
+
+    It has the axes of `lam`, and then one for the squares.
+    """
+    return 1 / (squares.reshape((1,) * lam.ndim + (-1,)) + lam[..., None])
+
+
+class Spectrum(NamedTuple):
+    """`N` has these eigenvalues along orthonormal rows, and `rest` in every other direction."""
+
+    squares: Float[Array, " rank"]
+    vectors: Float[Array, "rank n"]
+    rest: Any = 0.0
+
+    def powers(self, along: Float[Array, "outputs rank"], lam: Lams, count: int) -> Array:
+        """`(N + lam)^-k b` for `k = 1, ..., count`, given `b` along the vectors."""
+        terms = [along[None]]
+        for _ in range(count):
+            terms.append(terms[-1] * tikhonov(self.squares, lam[:, None]))
+        return matmul(jnp.stack(terms[1:]), self.vectors)
+
+    def inverse(self, values: Path, lam: Lams) -> Path:
+        """Each row at its own `lam`. The values may have more axes in front."""
+        along = einsum("...j,ij->...i", values, self.vectors)
+        gains = jnp.broadcast_to(tikhonov(self.squares, lam[:, None]), along.shape)
+        if len(self.vectors) == values.shape[-1]:
+            return matmul(along * gains, self.vectors)
+        # A small lam would magnify what rounding leaves of the large directions.
+        outside = values - matmul(along, self.vectors)
+        beyond = jnp.broadcast_to(1 / (lam + self.rest)[:, None, None], (*along.shape[:-1], 1))
+        left_over = einsum("...j,ij->...i", outside, self.vectors)
+        return matmul(along * gains - left_over * beyond, self.vectors) + outside * beyond
+
+
+def survives_squaring(mu: Lams) -> Array:
+    """Whether `lam` over the norm of `N` is large enough for a method that rounds `N` itself."""
+    return mu >= tolerances.NORMAL_FLOOR(mu.dtype)
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """In rising order. LAPACK may never return from a NaN, so the caller must flag those."""
+    finite = jnp.nan_to_num(matrix, posinf=0, neginf=0)
+    values, vectors = one_at_a_time_on_cpu(jnp.linalg.eigh, finite)
+    return values, vectors
+
+
+def whitener(gram: Array, count: int, least: Any = 0.0) -> Float[Array, "count rows"]:
+    """What turns rows with this Gram matrix into their leading directions, of unit length.
+
+    A direction becomes 0 if its eigenvalue is under `least`, or lost in rounding.
+    """
+    values, vectors = (part[..., -count:] for part in eigh(gram))
+    kept = values > jnp.maximum(64 * jnp.finfo(gram.dtype).eps * values[-1], least)
+    return vectors.T * jnp.where(kept, jnp.where(kept, values, 1) ** -0.5, 0)[:, None]
+
+
+def row_products(a: Array, b: Array) -> Array:
+    """`a @ b.T`."""
+    return einsum("...n,jn->...j", a, b)

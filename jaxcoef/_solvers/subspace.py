@@ -1,0 +1,135 @@
+"""`(N + lam) t = g` for every `lam` and output, in a few passes over the matrix.
+
+A preconditioner depends on `lam`, but one subspace can serve all. Each round preconditions every
+residual, keeps the leading directions of those, and takes their products with `N` in one pass.
+Every `lam` is then solved by Galerkin's method on all the directions so far.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from .._core import progress, tolerances
+from .._core.numerics import matmul, nonzero, norm
+from .._core.workarounds import any_in_batch, product_after_loop
+from .derivative import Lams, Path
+from .spectrum import Spectrum, eigh, row_products, survives_squaring, whitener
+
+Rows = Float[Array, "width n"]
+
+
+class _State(NamedTuple):
+    passes: Array
+    basis: Float[Array, "capacity n"]
+    # The products of the basis with `N`, and with those.
+    images: Float[Array, "capacity n"]
+    small: Float[Array, "capacity capacity"]
+    weights: Float[Array, "count lams outputs capacity"]
+    residuals: Float[Array, "count lams outputs n"]
+    # Each residual over what it may be.
+    excess: Float[Array, "count lams outputs"]
+
+
+def width(lams: int, outputs: int) -> int:
+    """The directions in a pass. On a CPU, eight cost about as much as two."""
+    return min(8 * min(outputs, 4), lams * outputs)
+
+
+def galerkin(
+    times: Callable[[Rows], Rows],
+    spectrum: Spectrum,
+    g: Path,
+    scales: Float[Array, " outputs"],
+    lam: Lams,
+    count: int,
+    passes: int,
+) -> tuple[Float[Array, "count lams outputs n"], Bool[Array, "lams outputs"]]:
+    """`(N + lam)^-k g` for `k = 1, ..., count`, and whether each converged.
+
+    Args:
+        times: the products with `N`, which is symmetric and has a norm of about 1 at most.
+        spectrum: roughly that of `N`.
+        g: the right sides, for all `lam` or for each, with entries of moderate size.
+        scales: the first power's error is small beside these, as well as beside its own length.
+        lam: the shifts. If any is too small, no pass is made.
+        count: the highest power.
+        passes: the most passes.
+    """
+    outputs, n = g.shape[1:]
+    shape, directions = (count, len(lam), outputs), width(count * len(lam), outputs)
+    capacity, digits = (
+        directions * passes,
+        -jnp.log(tolerances.SUBSPACE_STOP(lam.dtype) * lam.min()),
+    )
+
+    def step(s: _State) -> _State:
+        rows = _directions(s, spectrum.inverse(s.residuals, lam), directions)
+        s = _solved(_extended(s, rows, times(rows)), g, scales, lam)
+        progress.report(lambda: 1 - jnp.log(s.excess.max()) / digits)
+        return s
+
+    def zeros(*shape: int) -> Array:
+        return jnp.zeros_like(g, shape=shape)
+
+    start = _State(
+        passes=jnp.zeros((), jnp.int32),
+        basis=zeros(capacity, n),
+        images=zeros(capacity, n),
+        small=zeros(capacity, capacity),
+        weights=zeros(*shape, capacity),
+        residuals=zeros(*shape, n) + g[None],
+        excess=zeros(*shape) + 2,
+    )
+    most = jnp.where(any_in_batch(~survives_squaring(lam)), 0, passes)
+    end = lax.while_loop(lambda s: (s.passes < most) & any_in_batch(s.excess > 1), step, start)
+    return product_after_loop(end.weights, end.basis), (end.excess <= 1).all(0)
+
+
+def _directions(s: _State, corrections: Array, count: int) -> Rows:
+    """Orthonormal, and orthogonal to the basis. Those that add nothing are 0."""
+
+    def beyond_basis(rows: Array) -> Array:
+        return rows - matmul(row_products(rows, s.basis), s.basis)
+
+    rows = corrections.reshape(-1, corrections.shape[-1])
+    rows = beyond_basis(rows / nonzero(norm(rows))[:, None])
+    # The residuals that have furthest to go lead, but must not drown the others.
+    excess = jnp.nan_to_num(s.excess.ravel())
+    urgency = jnp.where(excess > 1, (excess / excess.max()) ** 0.25, 0)
+    rows *= (urgency / nonzero(jnp.linalg.norm(rows, axis=1)))[:, None]
+    rows = beyond_basis(matmul(whitener(row_products(rows, rows), count), rows))
+    return matmul(whitener(row_products(rows, rows), count, least=0.25), rows)
+
+
+def _extended(s: _State, rows: Rows, images: Rows) -> _State:
+    def put(whole: Array, part: Array, axis: int = 0) -> Array:
+        return lax.dynamic_update_slice_in_dim(whole, part, s.passes * len(rows), axis)
+
+    basis = put(s.basis, rows)
+    products = row_products(images, basis)
+    small = put(put(s.small, products), products.T, 1)
+    return s._replace(passes=s.passes + 1, basis=basis, images=put(s.images, images), small=small)
+
+
+def _solved(s: _State, g: Path, scales: Array, lam: Lams) -> _State:
+    squares, vectors = eigh(s.small)
+    along = row_products(g, s.basis)
+    weights = [jnp.broadcast_to(along, s.weights.shape[1:])]
+    for _ in s.weights:
+        weights.append(Spectrum(squares, vectors.T).inverse(weights[-1], lam))
+    stacked = jnp.stack(weights[1:])
+    powers = matmul(stacked, s.basis)
+    sides = jnp.concatenate([jnp.broadcast_to(g, powers.shape[1:])[None], powers[:-1]])
+    residuals = sides - matmul(stacked, s.images) - lam[None, :, None, None] * powers
+
+    # The error is at most the residual over lam.
+    lengths, stop = norm(stacked), tolerances.SUBSPACE_STOP(lam.dtype)
+    allowed = stop * lam[None, :, None] * lengths.at[0].min(scales[None])
+    # A residual at rounding level is as small as that of any other method.
+    allowed = jnp.maximum(allowed, 16 * jnp.finfo(lam.dtype).eps * lengths)
+    misses = norm(residuals)
+    excess = jnp.where(misses == 0, 0, misses / allowed)
+    return s._replace(weights=stacked, residuals=residuals, excess=excess)
