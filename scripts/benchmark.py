@@ -6,23 +6,26 @@ With --write, the rows of those sections replace theirs in docs/benchmarks.md an
 """
 
 import argparse
+import importlib
 
 import jax
-from benchmarks import derivatives, dimensions, estimator, fits, grids, large, report, sweeps, tools
+from benchmarks import report
 
+# Each is a function of its name in this module, which is imported late: a process that runs an
+# earlier release imports this file too.
 SECTIONS = {
-    "hardware": tools.hardware,
-    "paths": fits.paths,
-    "cells": fits.cells,
-    "interfaces": fits.interfaces,
-    "sweeps": sweeps.sweeps,
-    "grids": grids.grids,
-    "dimensions": dimensions.dimensions,
-    "drivers": sweeps.drivers,
-    "estimator": estimator.estimator,
-    "large": large.large,
-    "derivatives": derivatives.derivatives,
-    "cold": large.cold,
+    "hardware": "tools",
+    "paths": "fits",
+    "cells": "fits",
+    "interfaces": "fits",
+    "sweeps": "sweeps",
+    "grids": "grids",
+    "dimensions": "dimensions",
+    "drivers": "sweeps",
+    "estimator": "estimator",
+    "large": "large",
+    "derivatives": "derivatives",
+    "cold": "large",
 }
 
 if __name__ == "__main__":
@@ -38,7 +41,7 @@ if __name__ == "__main__":
     for name in arguments.sections or SECTIONS:
         print(f"\n{name}\n{report.HEADER}", flush=True)
         lines = []
-        for row in SECTIONS[name]():
+        for row in getattr(importlib.import_module(f"benchmarks.{SECTIONS[name]}"), name)():
             lines.append(report.line(row))
             print(lines[-1], flush=True)
         if arguments.write:

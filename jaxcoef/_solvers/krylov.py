@@ -91,17 +91,15 @@ class Krylov(Solver):
         others = min(2 * _skeleton_rank(centres) + lanes * USUAL_STEPS, centres)
         # Arnoldi's small matrix, and its copy.
         others += 2 * basis**2 // (lanes * centres) * (job.power == 1)
-        numbers = basis * centres + others * max(rows, centres)
+        numbers: float = basis * centres + others * max(rows, centres)
         if self._is_preconditioned(job):
             numbers += preconditioned.numbers(job)
         numbers += entries * self._stores(entries, job.dtype)
         return numbers * job.dtype.itemsize + job.bytes_over_centres
 
     def seconds(self, job: Job) -> float:
-        entries, passes = (
-            job.size * job.columns / job.devices,
-            float(min(job.columns, job.krylov_steps)),
-        )
+        entries = job.size * job.columns / job.devices
+        passes: float = min(job.columns, job.krylov_steps)
         if self._is_preconditioned(job) and not job.smallest_lam < NORMAL_FLOOR(job.dtype):
             # A block pass costs about two plain ones.
             passes = 2 * passes**0.6

@@ -14,12 +14,16 @@ from .._core import hardware, tolerances
 from .._core.numerics import matmul, nonzero
 from .._core.workarounds import any_in_batch
 from .._kernels.algebra import Adjoint
+from .._kernels.gram import gram_matrix
 from .._kernels.operator import Operator, Skeleton, Tiled
 from .._kernels.pairwise import by_coordinate, gram_tile
 from .ridge import probes
+from .spectrum import row_products, whitener
 
 # One negligible pivot may only be an unlucky row.
 _QUIET_STEPS = 3
+# Beyond this size, the steps of a failed search cost more than a look at one block.
+_LOOKING_PAYS = 8192
 
 
 class _State(NamedTuple):
@@ -65,7 +69,8 @@ def skeleton(gram: Tiled, whole: Operator, rank: int) -> tuple[Skeleton, Float[A
         return (s.steps < rank) & any_in_batch(s.quiet < _QUIET_STEPS) & ~any_in_batch(s.hopeless)
 
     zero, (empty, right) = jnp.zeros((), int), (jnp.zeros((rank, len(a)), x.dtype) for a in (x, u))
-    start = _State(zero, empty, right, zero, jnp.ones_like(x[:, 0]), empty[0, 0], zero, zero > 0)
+    hopeless = _exceeds(gram, rank) if min(len(x), len(u)) > _LOOKING_PAYS else zero > 0
+    start = _State(zero, empty, right, zero, jnp.ones_like(x[:, 0]), empty[0, 0], zero, hopeless)
     end = lax.while_loop(goes_on, lambda s: lax.fori_loop(0, stride, step, s), start)
 
     def error() -> Array:
@@ -76,6 +81,13 @@ def skeleton(gram: Tiled, whole: Operator, rank: int) -> tuple[Skeleton, Float[A
 
     unfinished = any_in_batch(end.quiet == 0)
     return Skeleton(end.left, end.right), lax.cond(unfinished, lambda: jnp.inf + empty[0, 0], error)
+
+
+def _exceeds(gram: Tiled, rank: int) -> Array:
+    """Whether a small block already shows a higher rank."""
+    x, u = (a[:: len(a) // (rank + 16)][: rank + 16] for a in (gram.x, gram.u))
+    block = gram_matrix(gram.kernel, x, u)
+    return whitener(row_products(block, block), rank + 1)[0].any()
 
 
 def is_harmless(error: Array, norm: Array, lam: Array, power: int) -> Array:

@@ -44,7 +44,7 @@ def sketch(gram: Tiled, weights: Vector, columns: Vector, rank: int) -> Sketch:
     core = row_products(core, matmul(to_unit, overlaps))
     squares, turn = eigh(matmul(core.T, matmul(einsum("na,nb->ab", left, left), core)))
     squares, vectors = jnp.maximum(squares, 0), row_products(matmul(turn.T, to_unit), right)
-    return Sketch(nonzero(length * per_row * per_column), Spectrum(squares, vectors, squares[0]))
+    return Sketch(nonzero(length * per_row * per_column), Spectrum(squares, vectors))
 
 
 def _picks(weights: Vector, count: int, seed: int) -> Int[Array, " count"]:

@@ -20,11 +20,10 @@ def tikhonov(squares: Any, lam: Any) -> Any:
 
 
 class Spectrum(NamedTuple):
-    """`N` has these eigenvalues along orthonormal rows, and `rest` in every other direction."""
+    """`N` has these eigenvalues along orthonormal rows, and 0 in every other direction."""
 
     squares: Float[Array, " rank"]
     vectors: Float[Array, "rank n"]
-    rest: Any = 0.0
 
     def powers(self, along: Float[Array, "outputs rank"], lam: Lams, count: int) -> Array:
         """`(N + lam)^-k b` for `k = 1, ..., count`, given `b` along the vectors."""
@@ -34,16 +33,21 @@ class Spectrum(NamedTuple):
         return matmul(jnp.stack(terms[1:]), self.vectors)
 
     def inverse(self, values: Path, lam: Lams) -> Path:
-        """Each row at its own `lam`. The values may have more axes in front."""
-        along = einsum("...j,ij->...i", values, self.vectors)
-        gains = jnp.broadcast_to(tikhonov(self.squares, lam[:, None]), along.shape)
+        """Each row at its own `lam`."""
+        along, gains = row_products(values, self.vectors), tikhonov(self.squares, lam[:, None])
         if len(self.vectors) == values.shape[-1]:
             return matmul(along * gains, self.vectors)
         # A small lam would magnify what rounding leaves of the large directions.
-        outside = values - matmul(along, self.vectors)
-        beyond = jnp.broadcast_to(1 / (lam + self.rest)[:, None, None], (*along.shape[:-1], 1))
-        left_over = einsum("...j,ij->...i", outside, self.vectors)
+        outside, beyond = values - matmul(along, self.vectors), 1 / lam[:, None, None]
+        left_over = row_products(outside, self.vectors)
         return matmul(along * gains - left_over * beyond, self.vectors) + outside * beyond
+
+    def preconditioned(self, values: Float[Array, "count lams outputs n"], lam: Lams) -> Array:
+        """Roughly `inverse`, if `N` has about the least of these in every other direction."""
+        gains = tikhonov(self.squares, lam[None, :, None])
+        beyond = gains.max(-1, keepdims=True)
+        along = row_products(values, self.vectors)
+        return matmul(along * (gains - beyond), self.vectors) + values * beyond
 
 
 def survives_squaring(mu: Lams) -> Array:

@@ -66,7 +66,7 @@ def galerkin(
     )
 
     def step(s: _State) -> _State:
-        rows = _directions(s, spectrum.inverse(s.residuals, lam), directions)
+        rows = _directions(s, spectrum.preconditioned(s.residuals, lam), directions)
         s = _solved(_extended(s, rows, times(rows)), g, scales, lam)
         progress.report(lambda: 1 - jnp.log(s.excess.max()) / digits)
         return s

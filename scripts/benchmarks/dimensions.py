@@ -64,7 +64,8 @@ def exact_paths():
         ):
             theirs, expected = _by_release(folder, *case)
             seconds, predictions, _, peak = large.alone(_exact_path, *case)
-            name = f"{_work(case[0]).name}, T = {case[1]:,}, 32 λ, {'stored' if case[2] else 'in tiles'}"
+            form = "stored" if case[2] else "in tiles"
+            name = f"{_work(case[0]).name}, T = {case[1]:,}, 32 λ, {form}"
             note = f"{peak}; {checked(predictions, expected)}"
             yield Row(name, seconds, ("release 0.2.0", theirs), 3, note=note)
 
