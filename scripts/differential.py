@@ -44,7 +44,7 @@ def structure(rng, form):
     low_rank = isinstance(SOLVERS[solver], LowRank)
     rows = 2048 if SOLVERS[solver] is None and rng.random() < 0.02 else 300
     if form == "blocks":
-        solver, low_rank, rows = 2, False, 2048
+        solver, low_rank, rows = 2, False, 1024
     family = rng.integers(len(SMOOTH if low_rank else SMOOTH + ROUGH))
     return solver, rows, family, 1 if low_rank else rng.choice([1, 4]), rng.integers(2)
 

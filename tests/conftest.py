@@ -5,8 +5,9 @@ import jax
 import matplotlib
 import pytest
 
-# Nearly all of the tests' time is compilation.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Nearly all of the tests' time is compilation. Older releases have a quicker way to emit loops.
+QUICKER = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{QUICKER}")
 # Each worker would otherwise reserve three quarters of a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_enable_x64", True)
@@ -22,6 +23,9 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
+        # They share Python's own bytecode too, where the installation has none.
+        os.environ["PYTHONPYCACHEPREFIX"] = f"{folder.name}/bytecode"
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(scope="module", autouse=True)

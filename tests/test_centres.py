@@ -83,6 +83,9 @@ def test_float32_is_served_to_the_usual_floor_and_flagged_below(float32):
     assert model.status.tolist() == [0, 0, jc.Status.BELOW_PRECISION]
     x, y = x.astype(float), y.astype(float)
     assert_close(model(x)[:2], right_values(x, y, x[:50], [1e-6, 1e-2], x), 1e-3)
+    # Two rows leave most directions free, and rounding must not fill them.
+    model = jc.fit(KERNEL, x, y, 1e-6, size=2, centres=x[:50])
+    assert_close(model(x), right_values(x[:2], y[:2], x[:50], [1e-6], x)[0], 2e-5)
 
 
 @pytest.mark.parametrize("solver", [LowRank(), Krylov()], ids=["moments", "Krylov"])

@@ -80,12 +80,15 @@ class Design(NamedTuple):
 
     def refined(self, plain: Factors) -> Factors:
         normal, cross = self._moments(plain.spectrum.vectors)
-        lengths = jnp.sqrt(jnp.diag(normal))
-        squares, vectors = eigh(normal / jnp.outer(nonzero(lengths), nonzero(lengths)))
-        root = jnp.sqrt(jnp.maximum(squares, 0))[:, None] * vectors.T * lengths[None]
-        _, s, vt = one_at_a_time_on_cpu(jnp.linalg.svd, jnp.nan_to_num(root, posinf=0, neginf=0))
+        lengths = nonzero(jnp.sqrt(jnp.diag(normal)))[None]
+        squares, vectors = eigh(normal / lengths / lengths.T)
+        sizes = jnp.sqrt(jnp.where(squares > jnp.finfo(squares.dtype).eps, squares, 0))[None]
+        # A square matrix and a right side that pose the same least squares as `A` and `y`.
+        root = (vectors * sizes).T * lengths
+        y = matmul(cross / lengths, vectors) * (sizes > 0) / nonzero(sizes)
+        u, s, vt = one_at_a_time_on_cpu(jnp.linalg.svd, jnp.nan_to_num(root, posinf=0, neginf=0))
         spectrum = Spectrum(s**2, matmul(vt, plain.spectrum.vectors))
-        return Factors(spectrum, row_products(cross, vt), plain.norm)
+        return Factors(spectrum, matmul(y, u) * s[None], plain.norm)
 
     def _moments(self, turn: Array | None) -> tuple[Array, Array]:
         """`N` and `A' sqrt(weights) y`. XLA has no symmetric product, so half of `N` is summed

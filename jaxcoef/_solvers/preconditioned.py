@@ -20,7 +20,7 @@ from .subspace import Rows, galerkin, width
 
 def pays(rows: int, centres: int) -> bool:
     """Whether passes over the matrix cost far more than the sketch and the small solves."""
-    return min(rows, centres) >= 2048 and rows * centres >= hardware.current().slow_pass_entries
+    return min(rows, centres) >= 1024 and rows * centres >= hardware.current().slow_pass_entries
 
 
 def sketch_rank(rows: int, centres: int, dtype: np.dtype) -> int:
