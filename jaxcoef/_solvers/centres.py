@@ -146,6 +146,9 @@ class OnCentres(Solver):
     def name(self) -> str:
         return "LowRank"
 
+    def for_job(self, kernel: Kernel, source: Source, box: Any, job: Job) -> Solver:
+        raise ValueError("this solver was prepared for chosen centres, and this fit has none")
+
     def solve(self, sample: Sample, lams: Lams) -> Fit:
         design = Design.of(sample)
         factors = Design.factors(*lax.stop_gradient((design, lams)))
@@ -154,7 +157,7 @@ class OnCentres(Solver):
         return OverCentres(sample.kernel, design.centres.points, coef, status)
 
     def block_rows(self, lanes: int) -> int:
-        return 4096
+        return hardware.power_of_two(hardware.tile_rows(32 * lanes))
 
     def seconds(self, job: Job) -> float:
         m = job.centres

@@ -29,7 +29,7 @@ class LowRank(Solver):
     A kernel of finite rank is solved exactly. A smooth kernel in up to three dimensions is
     expanded on a box, and each call checks the expansion on a million pairs of points or more.
     Calls build the expansion themselves when the kernel and the box are concrete; otherwise pass
-    the result of `prepare` or of `solvers.choose`.
+    the result of `prepare` or of `solvers.choose`. Over chosen centres, it serves any kernel.
 
     Args:
         tol: admits any other continuous kernel in up to three dimensions, on a grid of splines, at
