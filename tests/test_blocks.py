@@ -12,7 +12,9 @@ from scipy.spatial.distance import cdist
 
 import jaxcoef as jc
 from jaxcoef import kernels as k
+from jaxcoef._core import hardware
 from jaxcoef._solvers import preconditioned
+from jaxcoef._solvers.base import Job
 from jaxcoef._solvers.krylov_systems import KrylovRidge
 from jaxcoef.solvers import Dense, Krylov
 
@@ -54,6 +56,19 @@ def test_weights_a_size_and_outputs_of_any_scale():
     for lam, output in np.ndindex(6, 9):
         assert_close(model.coef[lam, :700, output], expected[lam, :, output], 1e-7)
     assert not model.coef[:, 700:].any()
+
+
+@pytest.mark.usefixtures("alone")
+def test_a_long_path():
+    (x, y), lams = data(620, 5), np.geomspace(1e-6, 1, 300)
+    coef, expected = jc.fit(tilted(3.0), x, y, lams).coef, svd_coef(table(x, x), y, lams)
+    assert (np.linalg.norm(coef - expected, axis=1) < 1e-7 * np.linalg.norm(expected, axis=1)).all()
+
+
+def test_devices_of_a_cpu_share_its_memory():
+    job = Job(10**6, 6, np.dtype(float), 1e-3)
+    fitting = job._replace(size=int((hardware.memory() / 8) ** 0.5), devices=8)
+    assert Krylov().memory(fitting) == Krylov(store=False).memory(fitting)
 
 
 @pytest.mark.usefixtures("alone")

@@ -106,8 +106,9 @@ def test_derivatives_in_the_centres_the_kernel_and_lam(solver):
         assert slope == pytest.approx((right(1e-5, moved) - right(-1e-5, moved)) / 2e-5, 1e-5)
 
 
-@pytest.mark.parametrize("count", [8, 45])
-def test_scores_and_their_derivatives(count):
+@pytest.mark.parametrize(("count", "few_rows"), [(8, 0), (9, 256), (45, 0)])
+def test_scores_and_their_derivatives(count, few_rows, monkeypatch):
+    monkeypatch.setattr("jaxcoef._fitting.influence._FEW_ROWS", few_rows)
     (x, y), u, weights = data(30, 2), data(count, 2, seed=1)[0], np.arange(30) % 3 / 1.0
     matrix, lams = table(x, u), np.array([1e-11, 1e-4])
     options = {"weights": weights, "centres": u}
@@ -133,6 +134,19 @@ def test_select_scores_many_rows_by_leave_one_out():
     left_out = (y - matrix @ (solved @ y)) / (1 - (matrix * solved.T).sum(1))
     assert np.nanmin(chosen.scores) == pytest.approx(np.mean(left_out**2), 1e-7)
     assert_close(chosen.model(x), right_values(x, y, u, [chosen.lam], x)[0], 1e-8)
+
+
+def test_a_subclass_is_scored_by_its_own_fits():
+    class Halved(Nystrom):
+        def fit(self, sample, lams):
+            fit = sample.tikhonov(lams)
+            return lambda points: fit(points) / 2
+
+    x, y = data(400, 2)
+    assert jc.select(KERNEL, x, y, [1e-3], estimator=Halved(8)).criterion == "kfold"
+    chosen = jc.select(KERNEL, x, y, [1e-3], "holdout", estimator=Halved(8))
+    fitted = right_values(x[:320], y[:320], x[picks(400, 8)], [1e-3], x[320:]) / 2
+    assert chosen.scores[0] == pytest.approx(np.mean((fitted - y[320:]) ** 2), 1e-9)
 
 
 def test_a_sweep_and_expected_error():
@@ -170,6 +184,7 @@ def test_a_mapped_array_is_read_in_blocks(tmp_path, monkeypatch):
     model, whole = jc.fit(kernel, x, y, 1e-4, estimator=Nystrom(20)), np.array(x, float)
     expected = right_values(whole, y, whole[picks(len(x), 20)], [1e-4], whole[:9], width=80)
     assert_close(model(x[:9]), expected[0], 1e-8)
+    jc.select(kernel, x, y, [1e-4], "holdout", estimator=Nystrom(20))
     assert 0 < max(reads) <= 2**16
 
     far = np.lib.format.open_memmap(tmp_path / "far.npy", "w+", float, (9000,))

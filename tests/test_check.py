@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from jaxcoef._cli.main import main
-from jaxcoef._solvers import golub_kahan, skeleton
+from jaxcoef._solvers import golub_kahan, preconditioned, skeleton
 from jaxcoef._solvers import krylov_systems as krylov
 
 
@@ -49,6 +49,22 @@ def test_a_planted_error_fails_the_rows_that_meet_it(capsys, monkeypatch):
     assert "3.0e-07" in by_lanczos
     assert "e-04" in on_skeleton
     assert all("FAILED" in row for row in (by_lanczos, on_skeleton, long_run))
+
+
+def test_the_row_of_block_passes_runs_them(capsys, monkeypatch):
+    galerkin = preconditioned.galerkin
+
+    def spoilt(*arguments):
+        powers, converged = galerkin(*arguments)
+        return 1.01 * powers, converged
+
+    jax.clear_caches()
+    monkeypatch.setattr(preconditioned, "galerkin", spoilt)
+    try:
+        assert main(["check", "blocks"]) == 1
+    finally:
+        jax.clear_caches()
+    assert len(failures(capsys)[0]) == 2
 
 
 def test_a_crash_costs_only_its_own_row(capsys, monkeypatch):

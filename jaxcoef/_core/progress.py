@@ -19,7 +19,9 @@ _bars: list[tqdm] = []
 
 def shown(call: Callable[[], Any], seconds: float) -> Any:
     """`call()`, with a bar if it is eager, on a terminal, and likely to take long."""
-    if seconds < _LONG_SECONDS or not sys.stderr.isatty() or not is_eager():
+    is_terminal = getattr(sys.stderr, "isatty", bool)()
+    # Hosts that share a fit must all run the same program.
+    if seconds < _LONG_SECONDS or not is_terminal or not is_eager() or jax.process_count() > 1:
         return call()
     layout = "fitting {percentage:3.0f}%|{bar}| {elapsed}"
     with tqdm(total=1.0, bar_format=layout, leave=False) as bar, _is_watched(True):

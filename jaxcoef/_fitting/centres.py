@@ -39,11 +39,11 @@ class Nystrom(Estimator):
 
     @property
     def is_built_in(self) -> bool:
-        return True
+        return type(self) is Nystrom
 
     @property
     def is_tikhonov(self) -> bool:
-        return True
+        return self.is_built_in
 
     def centre_count(self, size: int) -> int:
         return min(self.count, size)
@@ -101,7 +101,7 @@ def over(centres: Any, estimator: Estimator) -> Estimator:
     if centres is None:
         return estimator
     if estimator.power != 2 or estimator.reads_rows or estimator.centre_count(1):
-        raise ValueError(f"centres= cannot be used with {estimator.name}, which has its own")
+        raise ValueError(f"centres= cannot be used with {estimator.name}; leave one of them out")
     points = checks.points("centres", centres)
     checks.require("centres", points, checks.FINITE)
     return OverGiven(estimator, points)

@@ -30,6 +30,9 @@ from .._solvers.dense import DenseRidge
 from .._solvers.derivative import Lams
 from .._solvers.spectrum import row_products, tikhonov
 
+# Up to this size, one row may decide its own fitted value, and the whole matrix is cheap.
+_FEW_ROWS = 256
+
 
 class Totals(NamedTuple):
     """Weighted sums over rows, which add over blocks. Squares are averaged over the outputs."""
@@ -88,10 +91,15 @@ class Scored(eqx.Module):
 
 
 def scored(sample: Sample) -> Scored:
-    if sample.centres and len(sample.centres.points) < sample.source.capacity:
-        design = Design.of(sample)
-        fixed = lax.stop_gradient(design)
-        return _OverFewCentres(design, fixed.refined(fixed.plain_factors()))
+    rows, centres = sample.source.capacity, sample.centres
+    if centres and len(centres.points) < rows:
+        if rows > _FEW_ROWS:
+            design = Design.of(sample)
+            fixed = lax.stop_gradient(design)
+            return _OverFewCentres(design, fixed.refined(fixed.plain_factors()))
+        # Centres that do not count make the matrix square, so its SVD spans every residual.
+        points = jnp.pad(centres.points, [(0, rows - len(centres.points)), (0, 0)], "edge")
+        sample = sample._replace(centres=centres._replace(points=points))
     data = sample.whole()
     system = DenseRidge(sample.gram(data).stored(), *DenseRidge.terms(data, sample.centres))
     return (_OverManyCentres if sample.centres else _OverRows)(system)

@@ -185,15 +185,26 @@ def _cross_validate(
         raise ValueError("weights are 0 on every held-out row, so there is nothing to score")
     total = np.zeros(len(lams))
     for held in splits:
-        # Every fold has the first one's shapes, so the fit compiles once.
-        order = np.append(np.delete(np.arange(len(x)), held), held)[: len(x) - len(splits[-1])]
-        chosen = None if given.weights is None else weights[order]
-        fold = given._replace(x=x[order], y=y[order], weights=chosen, size=len(x) - len(held))
+        fold = _without(given, weights, held, len(splits[-1]))
         model = _fit(fold, lams, estimator, auto)
         if not (skips_failures and model.ok.any()):
             require_success(model, lams)
-        squares = np.square(np.asarray(model(x[held])) - y[held]).reshape(len(lams), len(held), -1)
-        total += squares.mean(2) @ weights[held]
+        for rows in np.array_split(held, -(-len(held) // 2**16)):
+            misses = (np.asarray(model(x[rows])) - y[rows]).reshape(len(lams), len(rows), -1)
+            total += np.square(misses).mean(2) @ weights[rows]
     if np.isnan(total).all():
         raise ValueError("no lam gives finite predictions on every held-out row")
     return total / sum(map(len, splits))
+
+
+def _without(given: Arguments, weights: np.ndarray, held: np.ndarray, fewest: int) -> Arguments:
+    """The other rows, in the same shapes for every fold, so that the fit compiles once."""
+    size = len(weights) - len(held)
+    if given.job.centres:
+        # The rows may be in a file, and the centres stay, so a weight of 0 leaves a row out.
+        kept = weights * (len(weights) / size)
+        kept[held] = 0
+        return given._replace(weights=kept.astype(given.job.dtype))
+    order = np.append(np.delete(np.arange(len(weights)), held), held)[: len(weights) - fewest]
+    chosen = None if given.weights is None else weights[order]
+    return given._replace(x=given.x[order], y=given.y[order], weights=chosen, size=size)

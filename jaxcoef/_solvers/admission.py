@@ -8,7 +8,7 @@ from .expansion import MAX_DIM
 from .krylov import Krylov
 
 _TILED = Krylov(store=False)
-_NYSTROM = "estimator=estimators.Nystrom(1000) is another estimator, which takes linear time"
+_NYSTROM = "fewer centres, by centres= or estimators.Nystrom(1000), give another fit in linear time"
 
 
 def admit(solver: Solver, job: Job, obstacle: str = "") -> Solver:

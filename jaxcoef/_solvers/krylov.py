@@ -9,7 +9,6 @@ from jax import lax
 from .._core import hardware
 from .._core.checks import Domain, count, parameter
 from .._core.placement import SPREADING_PAYS, mesh_of
-from .._core.tolerances import NORMAL_FLOOR
 from .._kernels.operator import Operator, Tiled
 from .._kernels.sharded import Sharded
 from .._sampling.source import Sample
@@ -73,7 +72,7 @@ class Krylov(Solver):
         rows, centres = len(gram.x), len(gram.u)
         mesh = mesh_of(data.x) if rows >= SPREADING_PAYS else None
         whole = Sharded.of(gram, mesh) if mesh else gram
-        store = self._stores(rows * centres / (mesh.size if mesh else 1), data.x.dtype)
+        store = self._stores(_share(rows * centres, mesh.size if mesh else 1), data.x.dtype)
         fixed = lax.stop_gradient(whole)
         form: Operator
         if min(rows, centres) >= _RANK_PAYS:
@@ -86,7 +85,7 @@ class Krylov(Solver):
     def memory(self, job: Job) -> float:
         rows, centres, lanes = job.size, job.columns, min(job.outputs, LANES)
         basis = lanes * capacity(self.max_steps or centres, centres, lanes, job.dtype)
-        entries = rows * centres / job.devices
+        entries = _share(rows * centres, job.devices)
         # A skeleton's factors, and the start of each basis while it is copied into a longer one.
         others = min(2 * _skeleton_rank(centres) + lanes * USUAL_STEPS, centres)
         # Arnoldi's small matrix, and its copy.
@@ -94,15 +93,15 @@ class Krylov(Solver):
         numbers: float = basis * centres + others * max(rows, centres)
         if self._is_preconditioned(job):
             numbers += preconditioned.numbers(job)
+        numbers *= job.devices if hardware.on_cpu() else 1
         numbers += entries * self._stores(entries, job.dtype)
         return numbers * job.dtype.itemsize + job.bytes_over_centres
 
     def seconds(self, job: Job) -> float:
-        entries = job.size * job.columns / job.devices
+        entries = _share(job.size * job.columns, job.devices)
         passes: float = min(job.columns, job.krylov_steps)
-        if self._is_preconditioned(job) and not job.smallest_lam < NORMAL_FLOOR(job.dtype):
-            # A block pass costs about two plain ones.
-            passes = 2 * passes**0.6
+        if self._is_preconditioned(job):
+            passes = preconditioned.likely_passes(job) or passes
         passes *= -(-job.outputs // LANES)
         evaluations = 1 if self._stores(entries, job.dtype) else passes
         nanoseconds = evaluations * (0.6 + 0.03 * job.dim) + 0.2 * passes
@@ -119,6 +118,11 @@ class Krylov(Solver):
     def _stores(self, entries: float, dtype: np.dtype) -> bool:
         fits = entries * dtype.itemsize <= hardware.memory() / 4
         return fits if self.store is None else self.store
+
+
+def _share(entries: int, devices: int) -> float:
+    """Those that fall to one memory and one processor. A CPU's devices share both."""
+    return entries / (1 if hardware.on_cpu() else devices)
 
 
 def _skeleton_rank(size: int) -> int:

@@ -79,7 +79,7 @@ class KrylovRidge(Ridge):
             return lanczos(lambda v: self.times(v) / norm, u, *rule, count, _LANCZOS_STEPS, stride)
 
         def column(u: Vector) -> tuple[Array, Array]:
-            if not self.may_be_symmetric:
+            if not self._may_be_symmetric:
                 return general(u)
             unsolved = jnp.zeros((count, len(lam), len(u)), u.dtype), jnp.zeros(len(lam), bool)
             powers, converged = lax.cond(is_skew, lambda: unsolved, lambda: symmetric(u))
@@ -87,7 +87,7 @@ class KrylovRidge(Ridge):
                 any_in_batch(~converged), lambda: general(u), lambda: (powers, converged)
             )
 
-        is_skew = self.may_be_symmetric and self._is_skew(norm)
+        is_skew = self._may_be_symmetric and self._is_skew(norm)
         return by_output(column, self.weighted_y(), status, norm, norm**2)
 
     def _inverse(self, values: Path, lam: Lams) -> Path:
@@ -100,7 +100,7 @@ class KrylovRidge(Ridge):
         return by_row(run, values, _stopping_rule(lam / norm**2, status)) / norm**2
 
     @property
-    def may_be_symmetric(self) -> bool:
+    def _may_be_symmetric(self) -> bool:
         """Whether to look for symmetry."""
         size, is_stored = len(self.columns), isinstance(self.gram, Stored)
         is_long = min(size, self.forms.max_steps) >= _SYMMETRY_PAYS

@@ -1,11 +1,16 @@
 """The equations of a large fit, by preconditioned block passes, and by Krylov where those fail."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from .._core import hardware
+from .._core import hardware, tolerances
 from .._core.numerics import nonzero, norm
 from .._core.transforms import map_rows
 from .._core.workarounds import any_in_batch
@@ -14,7 +19,8 @@ from .base import Job
 from .derivative import Lams, Path, Powers
 from .krylov_systems import KrylovRidge
 from .runs import LANES, unit_rows
-from .sketch import sketch
+from .sketch import rough_norm, sketch
+from .spectrum import survives_squaring
 from .subspace import Rows, galerkin, width
 
 
@@ -34,6 +40,12 @@ def most_passes(rows: int, centres: int, directions: int, dtype: np.dtype) -> in
     return int(np.clip(min(rows / 256, affordable), 8, 40))
 
 
+def likely_passes(job: Job) -> float | None:
+    """In units of a plain pass, or None if the plain run is likely to take over."""
+    is_served = job.krylov_steps < 150 and not job.smallest_lam < tolerances.NORMAL_FLOOR(job.dtype)
+    return 3 + job.krylov_steps / 3 if is_served else None
+
+
 def numbers(job: Job) -> float:
     """Roughly those that the sketch, the subspace and the residuals hold."""
     rank, lanes = sketch_rank(job.size, job.columns, job.dtype), min(job.outputs, LANES)
@@ -47,40 +59,36 @@ class PreconditionedRidge(KrylovRidge):
     # What the sketch reads, whichever form `gram` takes.
     tiled: Tiled
 
-    @property
-    def may_be_symmetric(self) -> bool:
-        """What block passes leave to Krylov takes more steps than Lanczos has room for."""
-        return False
-
     def _powers(self, lam: Lams, count: int) -> Powers:
-        if isinstance(self.gram, Skeleton):
-            return super()._powers(lam, count)
-        g = self.gram.transposed_times(self.y.T * self.weights[:, None]) * self.columns[:, None]
-        # An error in `t` moves any prediction by about `|A|` times itself, at most.
-        powers, converged, size = self._by_blocks(
-            g.T[None], 3 * norm(self.weighted_y()), lam, count
-        )
-        return lax.cond(
-            any_in_batch(~converged),
-            lambda: KrylovRidge._powers(self, lam, count),
-            lambda: (powers, self.status(size, lam)),
-        )
+        def by_blocks() -> tuple[Powers, Array]:
+            g = self.gram.transposed_times(self.y.T * self.weights[:, None]) * self.columns[:, None]
+            # An error in `t` moves any prediction by about `|A|` times itself, at most.
+            powers, converged, size = self._run(g.T[None], 3 * norm(self.weighted_y()), lam, count)
+            return (powers, self.status(size, lam)), converged
+
+        return self._or_plainly(by_blocks, partial(KrylovRidge._powers, self, lam, count), lam)
 
     def _inverse(self, values: Path, lam: Lams) -> Path:
-        if isinstance(self.gram, Skeleton):
-            return super()._inverse(values, lam)
-        powers, converged, _ = self._by_blocks(values, jnp.full_like(self.y[:, 0], jnp.inf), lam, 1)
-        return lax.cond(
-            any_in_batch(~converged),
-            lambda: KrylovRidge._inverse(self, values, lam),
-            lambda: powers[0],
-        )
+        def by_blocks() -> tuple[Path, Array]:
+            powers, converged, _ = self._run(values, jnp.full_like(self.y[:, 0], jnp.inf), lam, 1)
+            return powers[0], converged
 
-    def _by_blocks(self, g: Path, scales: Array, lam: Lams, count: int) -> tuple[Array, ...]:
+        return self._or_plainly(by_blocks, partial(KrylovRidge._inverse, self, values, lam), lam)
+
+    def _or_plainly(self, by_blocks: Callable, plainly: Callable, lam: Lams) -> Any:
+        if isinstance(self.gram, Skeleton):
+            return plainly()
+        # Under `jit` it is traced once, for its shapes and for the condition.
+        by_blocks = jax.jit(by_blocks)
+        failed = jax.tree.map(jnp.zeros_like, jax.eval_shape(by_blocks))
+        mu = lam / rough_norm(self.tiled, self.weights, self.columns) ** 2
+        found, converged = lax.cond(any_in_batch(~survives_squaring(mu)), lambda: failed, by_blocks)
+        return lax.cond(any_in_batch(~converged), plainly, lambda: found)
+
+    def _run(self, g: Path, scales: Array, lam: Lams, count: int) -> tuple[Array, ...]:
         sides = len(self.weights), len(self.columns)
         rough = sketch(self.tiled, self.weights, self.columns, sketch_rank(*sides, g.dtype))
         passes = most_passes(*sides, width(count * len(lam), g.shape[1]), g.dtype)
-
         passes, columns = min(passes, self.forms.max_steps), self.columns[:, None] / rough.norm
 
         def times(rows: Rows) -> Rows:

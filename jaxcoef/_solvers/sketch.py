@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._core.numerics import einsum, matmul, nonzero
-from .._kernels.gram import gram_matrix
 from .._kernels.operator import Tiled, Vector
 from .spectrum import Spectrum, eigh, row_products, whitener
 
@@ -23,8 +22,8 @@ class Sketch(NamedTuple):
 
 
 def sketch(gram: Tiled, weights: Vector, columns: Vector, rank: int) -> Sketch:
-    x, u = gram.x[_picks(weights, 8 * rank, 0)], gram.u[_picks(columns**2, 8 * rank, 1)]
-    block = gram_matrix(gram.kernel, x, u)
+    picked = _picked(gram, weights, columns, 8 * rank)
+    x, u, block = picked.x, picked.u, picked.stored().matrix
     length = nonzero(jnp.linalg.norm(block))
     # Each pick stands for this much of its side, in root mean square.
     per_row, per_column = (jnp.sqrt(w.sum() / len(block)) for w in (weights, columns**2))
@@ -45,6 +44,17 @@ def sketch(gram: Tiled, weights: Vector, columns: Vector, rank: int) -> Sketch:
     squares, turn = eigh(matmul(core.T, matmul(einsum("na,nb->ab", left, left), core)))
     squares, vectors = jnp.maximum(squares, 0), row_products(matmul(turn.T, to_unit), right)
     return Sketch(nonzero(length * per_row * per_column), Spectrum(squares, vectors))
+
+
+def rough_norm(gram: Tiled, weights: Vector, columns: Vector) -> Float[Array, ""]:
+    """The Frobenius norm of `A`, from a small block."""
+    mean = jnp.square(_picked(gram, weights, columns, 128).stored().matrix).mean()
+    return jnp.sqrt(mean * weights.sum() * jnp.square(columns).sum())
+
+
+def _picked(gram: Tiled, weights: Vector, columns: Vector, count: int) -> Tiled:
+    rows, centres = _picks(weights, count, 0), _picks(columns**2, count, 1)
+    return Tiled(gram.kernel, gram.x[rows], gram.u[centres])
 
 
 def _picks(weights: Vector, count: int, seed: int) -> Int[Array, " count"]:

@@ -16,9 +16,13 @@ from .._core import progress, tolerances
 from .._core.numerics import matmul, nonzero, norm
 from .._core.workarounds import any_in_batch, product_after_loop
 from .derivative import Lams, Path
+from .ridge import probes
 from .spectrum import Spectrum, eigh, row_products, survives_squaring, whitener
 
 Rows = Float[Array, "width n"]
+
+# The most values of lam whose residuals guide a fit.
+_GUIDES = 96
 
 
 class _State(NamedTuple):
@@ -59,15 +63,19 @@ def galerkin(
         passes: the most passes.
     """
     outputs, n = g.shape[1:]
-    shape, directions = (count, len(lam), outputs), width(count * len(lam), outputs)
+    # The solution is smooth in lam, so a long path needs no more directions than a short one.
+    is_long = len(lam) > _GUIDES and len(g) == 1
+    guides, goal = (jnp.geomspace(lam.min(), lam.max(), _GUIDES), 0.3) if is_long else (lam, 1)
+    shape, directions = (count, len(guides), outputs), width(count * len(lam), outputs)
     capacity, digits = (
         directions * passes,
         -jnp.log(tolerances.SUBSPACE_STOP(lam.dtype) * lam.min()),
     )
 
     def step(s: _State) -> _State:
-        rows = _directions(s, spectrum.preconditioned(s.residuals, lam), directions)
-        s = _solved(_extended(s, rows, times(rows)), g, scales, lam)
+        corrections = spectrum.preconditioned(s.residuals, guides)
+        rows = _directions(s.basis, corrections, s.excess / goal, directions)
+        s = _solved(_extended(s, rows, times(rows)), g, scales, guides)
         progress.report(lambda: 1 - jnp.log(s.excess.max()) / digits)
         return s
 
@@ -84,22 +92,26 @@ def galerkin(
         excess=zeros(*shape) + 2,
     )
     most = jnp.where(any_in_batch(~survives_squaring(lam)), 0, passes)
-    end = lax.while_loop(lambda s: (s.passes < most) & any_in_batch(s.excess > 1), step, start)
+    end = lax.while_loop(lambda s: (s.passes < most) & any_in_batch(s.excess > goal), step, start)
+    if is_long:
+        end = _solved(end, g, scales, lam)
     return product_after_loop(end.weights, end.basis), (end.excess <= 1).all(0)
 
 
-def _directions(s: _State, corrections: Array, count: int) -> Rows:
+def _directions(basis: Array, corrections: Array, excess: Array, count: int) -> Rows:
     """Orthonormal, and orthogonal to the basis. Those that add nothing are 0."""
 
     def beyond_basis(rows: Array) -> Array:
-        return rows - matmul(row_products(rows, s.basis), s.basis)
+        return rows - matmul(row_products(rows, basis), basis)
 
     rows = corrections.reshape(-1, corrections.shape[-1])
     rows = beyond_basis(rows / nonzero(norm(rows))[:, None])
     # The residuals that have furthest to go lead, but must not drown the others.
-    excess = jnp.nan_to_num(s.excess.ravel())
+    excess = jnp.nan_to_num(excess.ravel())
     urgency = jnp.where(excess > 1, (excess / excess.max()) ** 0.25, 0)
     rows *= (urgency / nonzero(jnp.linalg.norm(rows, axis=1)))[:, None]
+    if len(rows) > 8 * count:
+        rows = matmul(probes(8 * count, len(rows), rows.dtype), rows)
     rows = beyond_basis(matmul(whitener(row_products(rows, rows), count), rows))
     return matmul(whitener(row_products(rows, rows), count, least=0.25), rows)
 
@@ -117,7 +129,7 @@ def _extended(s: _State, rows: Rows, images: Rows) -> _State:
 def _solved(s: _State, g: Path, scales: Array, lam: Lams) -> _State:
     squares, vectors = eigh(s.small)
     along = row_products(g, s.basis)
-    weights = [jnp.broadcast_to(along, s.weights.shape[1:])]
+    weights = [jnp.broadcast_to(along, (len(lam), *along.shape[1:]))]
     for _ in s.weights:
         weights.append(Spectrum(squares, vectors.T).inverse(weights[-1], lam))
     stacked = jnp.stack(weights[1:])
