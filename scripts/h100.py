@@ -69,14 +69,14 @@ def fit(work, size, solver, lams=LAMS, gradient=False):
     job = Job(size, work.dim, dtype, lams.min(), lams=len(lams))
     if isinstance(solver, LowRank):
         solver = solver.prepare(work.builtin, np.outer([0, 1], np.ones(work.dim)), lams)
-    memory = solver.for_job(work.builtin, None, None, job).memory(job)
+    kernel = stage(as_kernel(work.builtin), work.dim, dtype)
+    memory = solver.for_job(kernel, None, None, job).memory(job)
 
     def coef(kernel, x, y):
         return jc.fit(kernel, x, y, lams, solver=solver).coef
 
     function = jax.grad(lambda *arguments: coef(*arguments).std()) if gradient else coef
     x, y = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(size, work.dim), (size,)])
-    kernel = stage(as_kernel(work.builtin), work.dim, dtype)
     return Program(function, (kernel, x, y), memory + job.result_bytes)
 
 
