@@ -15,7 +15,7 @@ from .._fitting.fit import fit_with, require_success
 from .._fitting.influence import spectral_influence
 from .._kernels.algebra import Kernel
 from .._kernels.operator import Tiled
-from .._sampling.source import Data
+from .._sampling.data import Data
 from .._solvers.auto import AutoSolver
 from .._solvers.base import Job
 from .._solvers.dense import DenseRidge

@@ -8,7 +8,8 @@ import numpy as np
 
 from .._core import checks
 from .._kernels.algebra import Kernel
-from .._sampling.source import Centres, Sample
+from .._sampling.data import Centres
+from .._sampling.source import Sample
 from .._solvers.derivative import Lams
 from .._solvers.fits import Fit
 from .estimators import Estimator, Training

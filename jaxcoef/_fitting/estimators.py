@@ -12,7 +12,8 @@ from jaxtyping import Array
 
 from .._core.function import stage
 from .._kernels.algebra import Kernel, KernelLike, as_kernel
-from .._sampling.source import Centres, Sample, Source
+from .._sampling.data import Centres
+from .._sampling.source import Sample, Source
 from .._solvers.auto import AutoSolver
 from .._solvers.base import Job, Solver
 from .._solvers.derivative import Lams

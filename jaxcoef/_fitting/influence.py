@@ -24,7 +24,8 @@ from jaxtyping import Array, Float, Int
 from .._core import tolerances
 from .._core.numerics import matmul, nonzero, poison
 from .._core.workarounds import one_at_a_time_on_cpu
-from .._sampling.source import Data, Sample
+from .._sampling.data import Data
+from .._sampling.source import Sample
 from .._solvers.centres import Design, Factors
 from .._solvers.dense import DenseRidge
 from .._solvers.derivative import Lams

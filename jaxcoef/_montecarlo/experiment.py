@@ -22,8 +22,9 @@ from .._kernels.algebra import Kernel
 from .._kernels.rounding import nudged, too_coarse
 from .._quadrature.choice import Rules, limit_rules
 from .._quadrature.rule import Norms, integrate
+from .._sampling.data import Data
 from .._sampling.problem import Problem
-from .._sampling.source import Data, Drawn, Sample, Source
+from .._sampling.source import Drawn, Sample, Source
 from .._solvers.base import Solver
 from .._solvers.derivative import Lams
 from .._solvers.fits import Fit, Nodes

@@ -15,8 +15,8 @@ from jaxtyping import Array, Float
 from .._core import checks
 from .._core.function import Function, Signature, stage, staged_call
 from .._core.program import as_numpy
+from .._sampling.data import Data
 from .._sampling.problem import Problem
-from .._sampling.source import Data
 from .._solvers.derivative import Lams
 
 

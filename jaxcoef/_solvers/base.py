@@ -10,7 +10,8 @@ from .._core import checks, hardware
 from .._core.status import Status, first_failure, flag
 from .._kernels.algebra import Kernel
 from .._kernels.pairwise import Points
-from .._sampling.source import Data, Sample, Source
+from .._sampling.data import Data
+from .._sampling.source import Sample, Source
 from .derivative import Lams
 from .fits import Fit
 

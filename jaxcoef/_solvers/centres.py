@@ -19,7 +19,8 @@ from .._core.workarounds import any_in_batch, materialized, one_at_a_time_on_cpu
 from .._kernels.algebra import Adjoint, Kernel
 from .._kernels.gram import gram_matrix
 from .._kernels.operator import Tiled, Vector
-from .._sampling.source import Centres, Data, Sample, Source
+from .._sampling.data import Centres, Data
+from .._sampling.source import Sample, Source
 from .base import Job, Solver
 from .derivative import Lams, Path, Powers, System, solve
 from .fits import Fit, OverCentres

@@ -14,7 +14,8 @@ from .._core.numerics import einsum, matmul, poison
 from .._core.workarounds import any_in_batch, one_at_a_time_on_cpu
 from .._kernels.algebra import Kernel
 from .._kernels.operator import Skeleton, Stored, Tiled
-from .._sampling.source import Data, Sample
+from .._sampling.data import Data
+from .._sampling.source import Sample
 from .base import Solver
 from .derivative import Lams, Path, Powers
 from .fits import Fit, OverCentres

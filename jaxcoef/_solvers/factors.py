@@ -13,7 +13,7 @@ from .._core import tolerances
 from .._core.hardware import on_cpu, power_of_two, tile_rows
 from .._core.numerics import einsum, matmul
 from .._kernels.algebra import Kernel
-from .._sampling.source import Data
+from .._sampling.data import Data
 from .moments import MixedMoments, Moments
 from .series import ChebyshevSeries, FeatureSeries, Series
 

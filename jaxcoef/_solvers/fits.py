@@ -15,7 +15,8 @@ from .._core.workarounds import rerun_if
 from .._kernels.algebra import Kernel
 from .._kernels.operator import Tiled
 from .._kernels.pairwise import Points
-from .._sampling.source import Data, Sample
+from .._sampling.data import Data
+from .._sampling.source import Sample
 from .series import Series, Shortcut, Values
 
 

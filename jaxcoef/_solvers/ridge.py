@@ -14,7 +14,7 @@ from .._core import tolerances
 from .._core.numerics import fixed_key, nonzero, norm, underflow
 from .._core.status import Status, first_failure, flag
 from .._kernels.operator import Operator, Tiled, Vector
-from .._sampling.source import Centres, Data
+from .._sampling.data import Centres, Data
 from .derivative import Lams, Path, System, solve
 from .fits import OverCentres
 

@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 from .._core.numerics import einsum
 from .._kernels.algebra import Kernel
 from .._kernels.gram import Points
-from .._sampling.source import Data, Given
+from .._sampling.data import Data
+from .._sampling.source import Given
 from .expansion import Expansion
 from .factors import ExactFactors, Factors
 from .series import ChebyshevSeries, Series, Shortcut, only_if

@@ -17,7 +17,8 @@ from .._core.status import Status, first_failure, flag
 from .._core.workarounds import rerun_if
 from .._kernels.algebra import Kernel
 from .._kernels.pairwise import Points
-from .._sampling.source import Data, Sample, Source
+from .._sampling.data import Data
+from .._sampling.source import Sample, Source
 from .base import Job, Solver, unless_outside
 from .dense import Modes
 from .derivative import Lams, Path, solve

@@ -11,9 +11,9 @@ from .._core.numerics import einsum, safe_sqrt
 from .._montecarlo.experiment import Experiment
 from .._montecarlo.measure import Measure, Replicate
 from .._quadrature.rule import Norms, integrate
+from .._sampling.data import Data
 from .._sampling.noise import Noise
 from .._sampling.problem import Problem
-from .._sampling.source import Data
 from .._solvers.dense import Dense
 from .._solvers.derivative import Lams
 from .._solvers.spectrum import tikhonov

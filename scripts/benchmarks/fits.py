@@ -89,7 +89,7 @@ def cells():
         yield Cell(work, 1024, LAMS, dtype=np.float32).row("32 λ, float32", 2)
         yield Cell(work, 1024, np.geomspace(1e-6, 0.1, 1000)).row("1000 λ", 2)
         yield Cell(work, 1024, LAMS, (8,)).row("32 λ, 8 outputs", 2)
-        yield Cell(work, 1024, LAMS, (100,)).row("32 λ, 100 outputs", 2)
+    yield Cell(rough(10), 1024, LAMS, (100,)).row("32 λ, 100 outputs", 2)
     for work in smooth(2), smooth(10), smooth(100), rough(1), rough(100):
         cell = Cell(work, 1024, LAMS)
         yield from (cell.row("32 λ", 2), cell.plain_row("32 λ", 2))

@@ -13,7 +13,8 @@ from ..._core.hardware import tile_rows
 from ..._core.numerics import nonzero, norm
 from ..._kernels.algebra import Adjoint, Kernel
 from ..._kernels.pairwise import Points
-from ..._sampling.source import Data, Given, Sample
+from ..._sampling.data import Data
+from ..._sampling.source import Given, Sample
 from .. import margins
 from ..base import Approximation, Solver
 from ..derivative import Lams

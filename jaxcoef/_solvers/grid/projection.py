@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from ..._core.numerics import einsum
 from ..._kernels.algebra import Kernel
 from ..._kernels.gram import gram_matrix
-from ..._sampling.source import Data
+from ..._sampling.data import Data
 from .cores import Core, Full, Toeplitz
 from .splines import Splines, SplineSeries
 

@@ -7,7 +7,8 @@ from jaxtyping import Array
 from ..._core.numerics import norm
 from ..._kernels.algebra import Kernel
 from ..._kernels.pairwise import Points
-from ..._sampling.source import Data, Given
+from ..._sampling.data import Data
+from ..._sampling.source import Given
 from ..series import Series, Shortcut, Values, only_if
 from .estimate import exact_rows
 from .projection import Grid

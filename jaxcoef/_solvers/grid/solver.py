@@ -19,7 +19,8 @@ from ..._core.status import Status
 from ..._core.workarounds import one_at_a_time_on_cpu
 from ..._kernels.algebra import Kernel
 from ..._kernels.pairwise import Points
-from ..._sampling.source import Data, Sample, Source
+from ..._sampling.data import Data
+from ..._sampling.source import Sample, Source
 from ..base import Job, Solver, unless_outside
 from ..dense import Modes
 from ..derivative import Lams, Path, solve
