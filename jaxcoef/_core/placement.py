@@ -106,14 +106,14 @@ def whole_on_each_device(function: Callable[..., Result]) -> Callable[..., Resul
     return replicated
 
 
-def idle_devices(*arguments: Any) -> list:
-    """Those of this host, if an eager call on these arguments has not been told where to run."""
-    devices = jax.local_devices() if jax.default_device.value is None else []
-    if len(devices) < 2 or not jax.sharding.get_abstract_mesh().empty:
-        return []
+def idle_devices(*arguments: Any) -> int:
+    """Those of this host if an eager call on these arguments was not told where to run; else 1."""
+    devices = jax.local_device_count() if jax.default_device.value is None else 1
+    if devices == 1 or not jax.sharding.get_abstract_mesh().empty:
+        return 1
     arrays = (leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array))
     is_free = checks.is_eager() and not any(checks.is_traced(a) or a.committed for a in arrays)
-    return devices if is_free else []
+    return devices if is_free else 1
 
 
 def on_all_devices(function: Callable[[jax.Array], Result], x: Any) -> Result:

@@ -103,7 +103,7 @@ class Arguments(NamedTuple):
         x, y, lam = (checks.cast(array, dtype) for array in (x, y, lam))
         if rows >= SPREADING_PAYS:
             mesh, idle = mesh_of(x), idle_devices(kernel, x, y, lam, weights, size, estimator)
-            job = job._replace(devices=mesh.size if mesh else len(idle) or 1)
+            job = job._replace(devices=mesh.size if mesh else idle)
         return cls(kernel, x, y, lam, weights, size, job)
 
     @classmethod
@@ -126,19 +126,15 @@ class Arguments(NamedTuple):
                 raise ValueError(f"{name} must have the rows of x, {x.shape}; got {array.shape}")
         size = len(x) if size is None else checks.size_up_to(len(x), size, "len(x)")
         rows = 1 if checks.is_traced(size) else min(size, 4096)
-        heads = (a if a is None else a[:rows].copy() for a in (x, y, weights))
-        first = cls.checked(
-            kernel, next(heads), next(heads), lam, next(heads), None, estimator, dtype
-        )
+        heads = [a if a is None else a[:rows].copy() for a in (x, y, weights)]
+        first = cls.checked(kernel, heads[0], heads[1], lam, heads[2], None, estimator, dtype)
 
         def whole(array: Any, head: Any) -> Any:
+            if array is None:
+                return None
             if is_mapped(array):
                 return Mapped.of(array, head.shape[1:], head.dtype)
-            return (
-                None
-                if array is None
-                else checks.cast(array, head.dtype).reshape(-1, *head.shape[1:])
-            )
+            return checks.cast(array, head.dtype).reshape(-1, *head.shape[1:])
 
         x, y, weights = map(whole, (x, y, weights), (first.x, first.y, first.weights))
         job = first.job._replace(size=len(x), centres=estimator.centre_count(len(x)))

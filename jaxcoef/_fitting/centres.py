@@ -56,10 +56,8 @@ class Nystrom(Estimator):
             raise ValueError(f"{most} centres need float64 turned on, for its 64-bit integers")
         count = jnp.clip(size, 1, most)
         # In two parts, so that no product overflows.
-        odd, (whole, rest) = (
-            2 * jnp.minimum(jnp.arange(most), count - 1) + 1,
-            divmod(size, 2 * count),
-        )
+        whole, rest = divmod(size, 2 * count)
+        odd = 2 * jnp.minimum(jnp.arange(most), count - 1) + 1
         return Centres(sample.source.rows(odd * whole + odd * rest // (2 * count), count).x, count)
 
     def fit(self, sample: Training, lams: Lams) -> Fit:

@@ -21,7 +21,7 @@ from .derivative import Lams, Path, Powers
 from .fits import Fit, OverCentres
 from .ridge import KernelRidgeSystem, Ridge, effective_lam
 from .skeleton import is_harmless, skeleton
-from .spectrum import Spectrum
+from .spectrum import Spectrum, row_products
 
 # From this size, a factorization costs enough to look for low rank.
 _RANK_PAYS = 512
@@ -120,8 +120,8 @@ class _ThinRidge(_BySVD):
         sides = self.gram.left * jnp.sqrt(self.weights)[None], self.gram.right * self.columns[None]
         (left, a), (right, b) = (one_at_a_time_on_cpu(jnp.linalg.qr, side.T) for side in sides)
         ones = jnp.ones_like(a[0])
-        u, s, vt = DenseRidge(Stored(einsum("ik,jk->ij", a, b)), ones, ones, self.y).svd()
-        return matmul(left, u), s, einsum("ik,jk->ij", vt, right)
+        u, s, vt = DenseRidge(Stored(row_products(a, b)), ones, ones, self.y).svd()
+        return matmul(left, u), s, row_products(vt, right)
 
 
 class _ThinOrDense(Ridge):

@@ -67,16 +67,13 @@ def galerkin(
     is_long = len(lam) > _GUIDES and len(g) == 1
     guides, goal = (jnp.geomspace(lam.min(), lam.max(), _GUIDES), 0.3) if is_long else (lam, 1)
     shape, directions = (count, len(guides), outputs), width(count * len(lam), outputs)
-    capacity, digits = (
-        directions * passes,
-        -jnp.log(tolerances.SUBSPACE_STOP(lam.dtype) * lam.min()),
-    )
+    capacity, threshold = directions * passes, tolerances.SUBSPACE_STOP(lam.dtype) * lam.min()
 
     def step(s: _State) -> _State:
         corrections = spectrum.preconditioned(s.residuals, guides)
         rows = _directions(s.basis, corrections, s.excess / goal, directions)
         s = _solved(_extended(s, rows, times(rows)), g, scales, guides)
-        progress.report(lambda: 1 - jnp.log(s.excess.max()) / digits)
+        progress.report_digits(s.excess.max() * threshold, threshold)
         return s
 
     def zeros(*shape: int) -> Array:
