@@ -1,6 +1,7 @@
-"""Laws of the points. A fixed law gives i.i.d. samples; the others drift towards a limit."""
+"""Laws of the points. A fixed law gives i.i.d. samples; the others drift, or make rows depend."""
 
-from ._sampling.drift import Contraction, Mixture, Shift
+from ._sampling.dependence import Autoregressive
+from ._sampling.drift import Contraction, CovariateShift, Mixture, Shift
 from ._sampling.laws import (
     Beta,
     CubeImage,
@@ -14,8 +15,10 @@ from ._sampling.laws import (
 from ._sampling.markov import Markov
 
 __all__ = [
+    "Autoregressive",
     "Beta",
     "Contraction",
+    "CovariateShift",
     "CubeImage",
     "Law",
     "Marginal",

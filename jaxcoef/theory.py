@@ -21,6 +21,7 @@ from ._theory.population import (
     regularized,
     singular_values,
 )
+from ._theory.predicted import predicted_best_lam, predicted_error
 from ._theory.rates import (
     Schedule,
     spectral_problem,
@@ -46,6 +47,8 @@ __all__ = [
     "intermediate",
     "measure_error",
     "operator_gap",
+    "predicted_best_lam",
+    "predicted_error",
     "regularization_error",
     "regularized",
     "singular_values",

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -6,13 +7,22 @@ import matplotlib
 import pytest
 
 # Nearly all of the tests' time is compilation. Older releases have a quicker way to emit loops.
-QUICKER = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+QUICKER = (
+    " --xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true"
+    " --xla_cpu_parallel_codegen_split_count=1"
+) * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{QUICKER}")
+# The workers fill the cores, so NumPy's own threads would only spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Each worker would otherwise reserve three quarters of a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 matplotlib.use("Agg")
+# Tracing makes many objects, and few of them are garbage.
+gc.set_threshold(200_000, 50, 100)
 
 
 def pytest_configure(config):

@@ -40,8 +40,9 @@ def in_blocks(monkeypatch):
 def alone(monkeypatch):
     """Handing over to the plain run gives 0."""
 
-    def no_powers(self, lam, count):
-        return jnp.zeros((count, len(lam), len(self.y), len(self.columns))), 0 * lam.astype("int8")
+    def no_powers(self, lam, filter):
+        shape = filter.count, len(lam), len(self.y), len(self.columns)
+        return jnp.zeros(shape), 0 * lam.astype("int8")
 
     monkeypatch.setattr(KrylovRidge, "_powers", no_powers)
     monkeypatch.setattr(KrylovRidge, "_inverse", lambda self, values, lam: 0 * values)

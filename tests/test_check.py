@@ -16,7 +16,7 @@ def failures(capsys):
 @pytest.mark.timeout(400)
 def test_every_path_passes(capsys):
     assert main(["check"]) == 0
-    assert failures(capsys) == ([], 54)
+    assert failures(capsys) == ([], 60)
 
 
 def test_a_planted_error_fails_the_rows_that_meet_it(capsys, monkeypatch):

@@ -1,3 +1,5 @@
+import os
+import re
 import subprocess
 import sys
 
@@ -26,9 +28,12 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_the_demonstration_gives_the_known_exponents(capsys):
-    assert main(["rates"]) == 0
-    study, printed = jc.load("rates.npz"), capsys.readouterr().out
+    # This one runs for longer than it compiles, so it does without the tests' flags.
+    command, plain = [sys.executable, "-m", "jaxcoef", "rates"], os.environ | {"XLA_FLAGS": ""}
+    printed = subprocess.check_output(command, env=plain, text=True)
+    study = jc.load("rates.npz")
     assert printed.startswith("Device: ")
+    assert [float(v) < 3 for v in re.findall(r"difference of (.*)%", printed)] == [True, True]
     # An independent NumPy simulation, with its own 95% margins.
     for arm, window, expected in [
         ("iid", None, [(0.216, 0.005), (0.167, 0.004), (0.411, 0.017)]),
@@ -96,12 +101,14 @@ def test_verify_catches_a_bound_made_too_small(tmp_path, capsys, monkeypatch):
     )
     command = ["verify", "--problem", "mine.py:problem", "--order", "0.75", "--replicates", "4"]
     assert main(command) == 0
-    assert "0 of 12 inequalities" in capsys.readouterr().out
+    assert "0 of 13 inequalities" in capsys.readouterr().out
     true = theory.Bounds.lemma_10
     monkeypatch.setattr(theory.Bounds, "lemma_10", lambda self, size: true(self, size) / 1000)
+    predicted = theory.predicted_error
+    monkeypatch.setattr(theory, "predicted_error", lambda *grid: 1.2 * predicted(*grid))
     assert main(command) == 1
-    (violated,) = (line for line in capsys.readouterr().out.splitlines() if "VIOLATED" in line)
-    assert violated.startswith("Lemma 10")
+    violated = [line[:10] for line in capsys.readouterr().out.splitlines() if "VIOLATED" in line]
+    assert violated == ["Lemma 10  ", "|predicted"]
 
 
 def test_verify_checks_what_applies_and_names_the_rest(tmp_path, capsys):
@@ -114,7 +121,7 @@ def test_verify_checks_what_applies_and_names_the_rest(tmp_path, capsys):
         main(["verify", "--problem", "mine.py:problem", "--order", "0.4", "--replicates", "4"]) == 0
     )
     printed = capsys.readouterr().out
-    assert "0 of 7 inequalities" in printed
+    assert "0 of 8 inequalities" in printed
     assert "Not checked: Theorem 5 needs a source order" in printed
 
 

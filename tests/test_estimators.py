@@ -262,12 +262,12 @@ def test_the_entry_points_serve_and_refuse_alike(monkeypatch):
     """A smooth kernel on a line is served at a size that Krylov would take hours over. In four
     dimensions it is refused by all."""
     size, lam = 400_000, 1e-9
-    monkeypatch.setattr("jaxcoef._estimator.search.LARGEST_SEARCH", 64)
+    monkeypatch.setattr("jaxcoef._estimator.search.MOST_CENTRES", 256)
 
     def calls(dim):
         problem = oracles.problem(SMOOTH, jc.marginals.Uniform(dim=dim))
         x, y = map(np.asarray, jc.sample(jax.random.fold_in(KEY, 0), problem, size))
-        regressor = CoefficientRegressor(SMOOTH, lam=lam, fit_intercept=False)
+        regressor = CoefficientRegressor(SMOOTH, lam=lam, exact=True, fit_intercept=False)
 
         def by_regressor():
             nodes, weights = oracles.gauss_rule(8, 12)

@@ -108,11 +108,11 @@ def test_a_new_count_of_replicates_compiles_nothing(compilations):
         study = jc.sweep(KEY, oracles.problem(), [30], [1e-2], replicates)
         return study.mean[0, 0], jc.expected_error(KEY, oracles.problem(), 30, 1e-2, replicates)
 
+    right = [oracles.replicate_error(oracles.problem(), i, 30, 1e-2) for i in range(9)]
     both(1)
     compilations.clear()
     for replicates in 3, 9:
-        right = [oracles.replicate_error(oracles.problem(), i, 30, 1e-2) for i in range(replicates)]
-        np.testing.assert_allclose(both(replicates), np.mean(right), 1e-7)
+        np.testing.assert_allclose(both(replicates), np.mean(right[:replicates]), 1e-7)
     assert not compilations
 
 

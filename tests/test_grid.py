@@ -17,6 +17,7 @@ from scipy.sparse.linalg import LinearOperator, lsqr
 import jaxcoef as jc
 from jaxcoef import kernels as k
 from jaxcoef import marginals as m
+from jaxcoef._core.filters import Filter
 from jaxcoef._solvers import auto
 from jaxcoef._solvers.arnoldi import arnoldi
 from jaxcoef._solvers.grid import cores, resolution
@@ -320,7 +321,8 @@ def test_a_long_run_is_right_while_other_threads_are_busy():
 
     @jax.jit
     def solve(b):
-        return arnoldi(lambda v: spectrum * v, b, jnp.asarray(lam), 1e-6 * lam, 1, 1024, 1)[0][0]
+        rule = jnp.asarray(lam), 1e-6 * lam
+        return arnoldi(lambda v: spectrum * v, b, *rule, Filter(), 1024, 1)[0][0]
 
     b = np.full(4000, 4000**-0.5)
     with ThreadPoolExecutor(3) as pool:
@@ -330,7 +332,9 @@ def test_a_long_run_is_right_while_other_threads_are_busy():
 
 def test_a_run_on_a_symmetric_matrix_gives_the_powers_of_its_square():
     spectrum, b = (-1.0) ** np.arange(300) / np.arange(1.0, 301) ** 2, np.full(300, 300**-0.5)
-    run = functools.partial(arnoldi, lambda v: spectrum * v, count=2, max_steps=128, stride=1)
+    run = functools.partial(
+        arnoldi, lambda v: spectrum * v, filter=Filter(count=2), max_steps=128, stride=1
+    )
     powers, converged = jax.jit(functools.partial(run, squared=True))(b, LAMS, 1e-12 + 0 * LAMS)
     assert converged.all()
     for order, power in enumerate(powers, 1):

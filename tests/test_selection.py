@@ -8,6 +8,7 @@ from scipy.optimize import minimize_scalar
 
 import jaxcoef as jc
 from jaxcoef import kernels as k
+from jaxcoef._fitting.folds import Folds
 
 X, Y = data(61)
 LAMS = np.geomspace(1e-8, 1, 9)
@@ -43,7 +44,7 @@ def test_rows_of_no_weight_do_not_mislead_gcv():
 def test_a_large_sample_reaches_as_small_a_lam_as_a_small_one(monkeypatch):
     x = data(300)[0]
     small = jc.select(k.Gaussian(0.4), x, np.sin(12 * x), criterion="holdout")
-    monkeypatch.setattr("jaxcoef._solvers.auto._LARGEST_FACTORIZED", 100)
+    monkeypatch.setattr("jaxcoef._solvers.auto.LARGEST_FACTORIZED", 100)
     large = jc.select(k.Gaussian(0.4), x, np.sin(12 * x), criterion="holdout")
     assert large.lam == small.lam < 1e-11
 
@@ -54,10 +55,17 @@ def test_tune_refuses_an_infinite_expected_error():
 
 
 def test_folds_of_unequal_size():
-    splits = np.array_split(np.random.default_rng(0).permutation(61), 4)
-    assert_close(
-        jc.select(SMOOTH, X, Y, LAMS, "kfold", folds=4).scores, held_out_error(splits), 1e-7
-    )
+    def rows(part):
+        return np.asarray(part.places(np.arange(int(part.size))))
+
+    splits = [(rows(Folds(4).kept(i, 61)), rows(Folds(4).held(i, 61))) for i in range(4)]
+    assert sorted(np.hstack([held for _, held in splits])) == list(range(61))
+    total = 0
+    for kept, held in splits:
+        assert len(set(kept) - set(held)) == 45
+        coef = svd_coef(smooth(X[kept], X[kept]), Y[kept], LAMS)
+        total += np.square(coef @ smooth(X[held], X[kept]).T - Y[held]).sum(1)
+    assert_close(jc.select(SMOOTH, X, Y, LAMS, "kfold", folds=4).scores, total / 61, 1e-7)
 
 
 @pytest.mark.usefixtures("float32")

@@ -247,7 +247,7 @@ SPIKE = oracles.problem(
 )
 def test_assumption_report(problem, expected):
     report = theory.assumptions(problem)
-    assert len(report) == 7
+    assert len(report) == 8
     assert {name: report[name].status for name in expected} == expected
 
 

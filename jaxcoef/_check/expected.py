@@ -61,6 +61,31 @@ def cubic_predictions(x: np.ndarray, y: np.ndarray, lams: Any, x_new: np.ndarray
     return weights @ (np.vander(x_new[:, 0], 4) @ mixing).T
 
 
+def flow(matrix: np.ndarray, y: np.ndarray, lams: Any) -> np.ndarray:
+    """The fitted values of gradient flow."""
+    u, s, _ = np.linalg.svd(matrix / len(y))
+    return -np.expm1(-(s**2) / np.c_[list(lams)]) * (y @ u) @ u.T
+
+
+def huber(matrix: np.ndarray, y: np.ndarray, lam: float, scale: float) -> np.ndarray:
+    """The fitted values under Huber's loss, by reweighted least squares."""
+    fitted = 0 * y
+    for _ in range(100):
+        weights = scale / np.maximum(np.abs(y - fitted), scale)
+        fitted = matrix @ ridge(matrix, y, lam * matrix.size, weights)[0]
+    return fitted
+
+
+def lasso(matrix: np.ndarray, y: np.ndarray, lam: float) -> np.ndarray:
+    """The Lasso's fitted values. Its dual is a problem of least distance, which NNLS solves."""
+    from scipy.optimize import nnls
+
+    sides = np.hstack([matrix, -matrix])
+    system = np.vstack([sides, y @ sides - lam * len(y) / 2])
+    residual = system @ nnls(system, np.eye(len(system))[-1])[0]
+    return residual[:-1] / (1 - residual[-1])
+
+
 def left_out(matrix: np.ndarray, y: np.ndarray, lams: Any) -> np.ndarray:
     """The leave-one-out score, by a fit without each row and its centre."""
     squares = []

@@ -16,8 +16,10 @@ import numpy as np
 from .. import kernels, marginals, noise
 from .._core import checks, hardware, tolerances
 from .._core.numerics import fixed_key
-from .._fitting.estimators import KernelRidge
+from .._fitting.estimators import GradientFlow, KernelRidge
 from .._fitting.fit import fit
+from .._fitting.huber import Huber
+from .._fitting.lasso import Lasso
 from .._fitting.scores import loo_error
 from .._kernels.algebra import Kernel
 from .._kernels.gram import gram
@@ -132,6 +134,24 @@ def _kernel_ridge() -> Results:
     return fit(_bumps(*shape), x, y, lams, estimator=KernelRidge())(x), np.array(right)
 
 
+def _gradient_flow() -> Results:
+    (x, y), shape = expected.data(100), (0.2, 0.1, 0.5)
+    model = fit(_bumps(*shape), x, y, _LAMS, estimator=GradientFlow(), solver=Krylov())
+    return model(x), expected.flow(expected.bumps(*shape)(x, x), y, _LAMS)
+
+
+def _huber() -> Results:
+    (x, y), shape = expected.data(60), (0.2, 0.1, 0.5)
+    model = fit(_bumps(*shape), x, y, _LAMS[0], estimator=Huber(0.2), solver=Dense())
+    return model(x), expected.huber(expected.bumps(*shape)(x, x), y, _LAMS[0], 0.2)
+
+
+def _lasso() -> Results:
+    (x, y), shape = expected.data(40), (0.2, 0.1, 0.5)
+    model = fit(_bumps(*shape), x, y, 0.03, estimator=Lasso())
+    return model(x), expected.lasso(expected.bumps(*shape)(x, x), y, 0.03)
+
+
 def _left_out() -> Results:
     x, y = expected.data(40)
     right = expected.left_out(expected.bumps(0.2, 0.1)(x, x), y, _LAMS)
@@ -235,6 +255,9 @@ PATHS = [
     _path("grid by FFT, in a plane", _fit, _GRID, 300, 2, (0.4, 0.1, 0.2), tol=1e-3),
     _path("grid with a full core", _full_core, tol=1e-3),
     _path("kernel ridge, by Arnoldi", _kernel_ridge),
+    _path("gradient flow, by Krylov", _gradient_flow),
+    _path("Huber, by Newton steps", _huber),
+    _path("Lasso, by active sets", _lasso),
     _path("leave-one-out", _left_out),
     _path("sweep in lanes, Krylov", _sweep, Krylov()),
     _path("sweep in lanes, LowRank", _sweep, LowRank()),

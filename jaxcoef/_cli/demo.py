@@ -41,20 +41,26 @@ def _waves(x: Any) -> Any:
     return jnp.sin(6 * x[0]) * jnp.cos(2 * x[1])
 
 
-def predictions(study: Sweep | Comparison) -> Predictions:
-    """Predictions for the arms of a study that are the demonstration's own."""
+def problems_in(study: Sweep | Comparison) -> dict[str, Problem]:
+    """Those of the arms of a study that are the demonstration's own."""
     return {
-        name: _predictions(problem, arm)
+        name: problem
         for name, arm in arms_of(study).items()
         for problem in problems("demo").values()
         if _is_study_of(problem, arm)
     }
 
 
+def predictions(study: Sweep | Comparison) -> Predictions:
+    arms = arms_of(study)
+    return {name: _predictions(problem, arms[name]) for name, problem in problems_in(study).items()}
+
+
 def _is_study_of(problem: Problem, study: Sweep) -> bool:
     dtype = np.dtype(study.info["dtype"])
     with precision(dtype):
-        return identity(problem=staged(problem, dtype)).items() <= study.info["identity"].items()
+        own, found = identity(problem=staged(problem, dtype)), study.info["identity"]
+    return own.items() <= found.items() and found.get("estimator", "None") == "None"
 
 
 def _predictions(problem: Problem, study: Sweep) -> dict[str, Prediction]:

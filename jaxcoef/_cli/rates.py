@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import json
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +95,8 @@ def run(arguments: argparse.Namespace) -> int:
             checkpoint.unlink()
         predictions = demo.predictions(study)
         print(f"\n{study!r}\n\n{report.exponents(study, predictions)}")
-        report.draw(study, predictions, Path(f"{stem}.png"))
+        named = problem if isinstance(problem, Mapping) else {"": problem}
+        report.draw(study, predictions, report.predicted(study, named), Path(f"{stem}.png"))
         print(f"\nWrote {stem}.png and {stem}.npz in {time.monotonic() - started:.0f} s")
     return 0
 

@@ -2,15 +2,19 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._core.files import atomically
+from .._sampling.problem import Problem
 from .._studies.comparison import Comparison
 from .._studies.export import aligned
 from .._studies.plots import legend
 from .._studies.result import Sweep
+from .._theory.predicted import predicted_error
 
 
 class Prediction(NamedTuple):
@@ -68,7 +72,43 @@ def _rate(study: Sweep, name: str, window: tuple) -> str:
         return "-"
 
 
-def draw(study: Sweep | Comparison, predictions: Predictions, path: Path) -> None:
+def predicted(study: Sweep | Comparison, problems: Mapping[Any, Problem]) -> dict[str, np.ndarray]:
+    """The errors that the theory gives for each arm. It prints how near they are, or why not."""
+    errors = {}
+    for name, problem in problems.items():
+        arm, start = arms_of(study)[str(name)], f"{name}: " * (name != "")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                errors[str(name)] = found = predicted_error(problem, arm.sizes, arm.lams)
+        except (ValueError, TypeError) as refusal:
+            print(f"{start}predicted_error is not drawn; {refusal}")
+            continue
+        misses = np.abs(found - arm.mean) / np.maximum(arm.mean, 1e-300)
+        if len(misses := misses[~np.isnan(misses)]):
+            print(
+                f"{start}predicted_error serves {len(misses)} of {found.size} entries, "
+                f"with a median difference of {np.median(misses):.1%}"
+            )
+    return errors
+
+
+def _draw_predicted(study: Sweep, errors: np.ndarray, by_size: Any, by_lam: Any) -> None:
+    names = np.array(study.names)
+    for number, name in enumerate(dict.fromkeys(study.names)):
+        best = errors[:, names == name][np.arange(len(errors)), study.schedule(name).best_column]
+        by_size.plot(study.sizes, best, "k+", markersize=7, label=None if number else "predicted")
+    legend(by_size)
+    if by_lam:
+        widest = names == max(study.names, key=study.names.count)
+        order = np.argsort(study.lams[:, widest])
+        lams, rows = (np.take_along_axis(v[:, widest], order, 1).T for v in (study.lams, errors))
+        by_lam.plot(lams, rows, "k:", linewidth=0.8)[0].set_label("predicted")
+        legend(by_lam)
+
+
+def draw(
+    study: Sweep | Comparison, predictions: Predictions, errors: dict[str, np.ndarray], path: Path
+) -> None:
     """A row for each problem: the error against T; against lam; and beside its bounds."""
     from matplotlib.figure import Figure
 
@@ -84,6 +124,8 @@ def draw(study: Sweep | Comparison, predictions: Predictions, path: Path) -> Non
         part.plot(row[0], slopes={name: p.exponent for name, p in known.items()})
         if has_grid:
             part.plot(row[1], "lams")
+        if arm in errors:
+            _draw_predicted(part, errors[arm], row[0], has_grid and row[1])
         if has_bounds:
             part.plot(row[-1])
             order = part.sizes.argsort()
@@ -97,6 +139,9 @@ def draw(study: Sweep | Comparison, predictions: Predictions, path: Path) -> Non
             legend(row[-1])
         for ax in row:
             ax.set_title(arm, parse_math=False)
+    if any(predictions.values()):
+        # Room for the long legend.
+        axes[0, 0].set_ylim(bottom=axes[0, 0].get_ylim()[0] / 4)
     figure.savefig(image := io.BytesIO(), format=path.suffix[1:], dpi=110)
     with atomically(path) as file:
         file.write(image.getvalue())

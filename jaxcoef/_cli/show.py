@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(report.exponents(study, predictions))
     names = (Path(f"{stem}.png") for stem in report.free_stems(arguments.study.stem))
     figure = arguments.out or next(name for name in names if not name.exists())
-    report.draw(study, predictions, figure)
+    report.draw(study, predictions, report.predicted(study, demo.problems_in(study)), figure)
     print(f"\nWrote {figure}")
     if arguments.csv:
         study.to_csv(arguments.csv)

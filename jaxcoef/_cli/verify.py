@@ -1,6 +1,7 @@
-"""Check every bound of the theory against measurement; exit with 1 on a violation."""
+"""Check the theory's bounds and its predicted error by measurement; exit with 1 on a violation."""
 
 import argparse
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ _SIZES = np.array([64, 1024, 16384])
 _LAMS = np.array([1e-4, 1e-2, 0.3])
 # Room for discretization where a bound is an equality, as (2.1) is for a mixture.
 _SLACK = 1e-3
+# The fraction by which the predicted error may differ, beside the standard error.
+_FIRST_ORDER = 0.04
 
 Lazy = Callable[[], Any]
 
@@ -130,6 +133,17 @@ def _inequalities(case: Case, seed: int, replicates: int) -> Iterator[tuple[str,
         key, extras = jax.random.key(seed), [theory.Decomposition()]
         return sweep(key, case.problem, *grid, replicates, extras=extras, progress=False)
 
+    @cache
+    def predicted() -> np.ndarray:
+        with warnings.catch_warnings(action="ignore"):
+            return theory.predicted_error(case.problem, *grid)
+
+    def allowed() -> np.ndarray:
+        from scipy.special import stdtrit  # Slow to import.
+
+        room = _FIRST_ORDER * predicted() + stdtrit(replicates - 1, 1 - 1e-5) * study().stderr
+        return np.nan_to_num(room, nan=np.inf)
+
     for suffix, rkhs in norms.items():
         yield (
             f"Proposition 8{suffix}",
@@ -155,3 +169,4 @@ def _inequalities(case: Case, seed: int, replicates: int) -> Iterator[tuple[str,
     yield "Theorem 5, sharpened", mean, partial(bounds.theorem_5, *grid, sharpened=True)
     if constants.C1 == 0:
         yield "Theorem 7", mean, partial(bounds.theorem_7, *grid)
+    yield "|predicted - measured|", lambda: np.nan_to_num(abs(predicted() - mean())), allowed

@@ -12,7 +12,7 @@ from jax import Array
 
 from .checks import cast
 from .numerics import fixed_key
-from .program import Program, trace
+from .program import Program, as_numpy, trace
 
 Tree = TypeVar("Tree")
 
@@ -97,6 +97,13 @@ def _met_a_tracer(error: BaseException | None) -> bool:
     )
 
 
+def replaced(module: Tree, **fields: Any) -> Tree:
+    """A copy with these fields. Constructors take what users give, so they are not called."""
+    new = object.__new__(type(module))
+    vars(new).update(vars(module) | fields)
+    return new
+
+
 def is_opaque(tree: Any) -> bool:
     """Whether staged objects run code that cannot be read: a callback, or a subclass's own."""
 
@@ -108,6 +115,22 @@ def is_opaque(tree: Any) -> bool:
     if isinstance(tree, eqx.Module) and not type(tree).__module__.startswith("jaxcoef."):
         return True
     return any(map(is_opaque, filter(is_module, jax.tree.leaves(tree, is_module))))
+
+
+class ByValue:
+    """A staged pytree that is not opaque, as a key of a cache."""
+
+    def __init__(self, tree: Any) -> None:
+        leaves, structure = jax.tree.flatten(tree)
+        values = ((np.shape(leaf), as_numpy(leaf).tobytes()) for leaf in leaves)
+        # A law's draws follow this one of JAX's settings.
+        self.tree, self.key = tree, (structure, jax.threefry_partitionable.value, *values)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ByValue) and self.key == other.key
 
 
 def wrap(function: Any, signature: Signature) -> Function:

@@ -23,6 +23,7 @@ class Status(enum.IntEnum):
     ABOVE_TOLERANCE = enum.auto()
     COARSE_POINTS = enum.auto()
     UNRESOLVED = enum.auto()
+    NOT_OPTIMAL = enum.auto()
 
     @property
     def advice(self) -> str:
@@ -34,7 +35,8 @@ _ADVICE = {
     Status.OK: "nothing failed",
     Status.BAD_ARGUMENT: "lam must be positive and finite, and size within the sample",
     Status.NOT_FINITE: (
-        "the kernel, the data, the target or a schedule gave a NaN, infinite or invalid value"
+        "the kernel, the data, the target, a weight or a schedule gave a NaN, infinite or "
+        "invalid value"
     ),
     Status.BELOW_PRECISION: (
         "lam is too small for this dtype at the kernel's scale, or too near a pole of kernel "
@@ -60,6 +62,10 @@ _ADVICE = {
         "the error's integral rests on too few nodes, in a narrow peak or in the marginal's tails; "
         "raise the Problem's nodes, or give heavy tails as marginals.Transformed in float64. "
         "The integral may also be infinite"
+    ),
+    Status.NOT_OPTIMAL: (
+        "the search of Huber or Lasso ended short of its tolerance; raise lam or Huber's scale, or "
+        "if this was float32, use float64 (jax.config.update('jax_enable_x64', True))"
     ),
 }
 

@@ -29,14 +29,21 @@ def sparse_jvp(function: Callable[..., Any], primals: tuple, tangents: tuple) ->
     )
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def discrete(name: str, value: Array) -> Array:
     """Mark a value that decides a discrete choice, whose derivative sample paths cannot give."""
+    return no_derivative(
+        f"there is no derivative in {name}: it acts through a discrete choice", value
+    )
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def no_derivative(reason: str, value: Array) -> Array:
+    """The value. Differentiating it raises a `TypeError` with this reason."""
     return value
 
 
-@partial(discrete.defjvp, symbolic_zeros=True)
-def _discrete_jvp(name: str, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+@partial(no_derivative.defjvp, symbolic_zeros=True)
+def _no_derivative_jvp(reason: str, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     if is_perturbed(tangents):
-        raise TypeError(f"there is no derivative in {name}: it acts through a discrete choice")
+        raise TypeError(reason)
     return primals[0], tangents[0]

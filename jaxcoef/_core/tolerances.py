@@ -26,6 +26,13 @@ NORMAL_FLOOR = ByDtype(1e-9, 1e-3)
 KRYLOV_STOP = ByDtype(1e-8, 1e-4)
 # The same for block passes, each of which costs far more than a step.
 SUBSPACE_STOP = ByDtype(1e-7, 1e-4)
+# How far the polynomial that stands for a filter may move a prediction.
+FILTER = ByDtype(3e-9, 2e-6)
+# Huber's Newton steps stop at this relative miss, and give an outlier at least this curvature.
+HUBER_STOP, LEAST_CURVATURE = ByDtype(1e-7, 1e-4), ByDtype(1e-9, 1e-5)
+# The duality gap that certifies a Lasso fit, over the mean square of `y`; and where its default
+# grids end, as a fraction of the scale of `lam`.
+LASSO_GAP, LASSO_FLOOR = ByDtype(1e-9, 1e-4), ByDtype(1e-5, 1e-3)
 # The best that an expansion can do, relative to the kernel's size.
 EXPANSION_ROUNDING = ByDtype(2e-14, 2e-6)
 # The range of a run's stop on a grid, relative to `y`; and the least floor on `mu` there.

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
@@ -108,3 +109,19 @@ def rerun_if(flags: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
     return lax.cond(
         any_in_batch(flags), jax.checkpoint(compute, prevent_cse=False), lambda: otherwise
     )
+
+
+def on_host(
+    function: Callable[[np.ndarray], np.ndarray], value: Array, shape: tuple[int, ...], dtype: Any
+) -> Array:
+    """A callback. Its thread does not see a driver's float64 setting, so numbers go as bytes."""
+    given, dtype = value.dtype, np.dtype(dtype)
+
+    def call(raw: Array) -> np.ndarray:
+        result = function(np.array(raw).view(given)[..., 0])
+        return np.array(result, dtype, order="C", copy=None)[..., None].view(np.uint8)
+
+    like = jax.ShapeDtypeStruct((*shape, dtype.itemsize), np.uint8)
+    raw = lax.bitcast_convert_type(value, np.uint8)
+    found = jax.pure_callback(call, like, raw, vmap_method="sequential")
+    return lax.bitcast_convert_type(found, dtype)

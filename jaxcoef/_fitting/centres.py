@@ -10,9 +10,11 @@ from .._core import checks
 from .._kernels.algebra import Kernel
 from .._sampling.data import Centres
 from .._sampling.source import Sample
+from .._solvers.base import Job
 from .._solvers.derivative import Lams
 from .._solvers.fits import Fit
 from .estimators import Estimator, Training
+from .wrappers import Wrapper
 
 
 class Nystrom(Estimator):
@@ -39,17 +41,16 @@ class Nystrom(Estimator):
         return f"Nystrom({self.count})"
 
     @property
-    def is_built_in(self) -> bool:
-        return type(self) is Nystrom
-
-    @property
     def is_tikhonov(self) -> bool:
-        return self.is_built_in
+        return type(self) is Nystrom
 
     def centre_count(self, size: int) -> int:
         return min(self.count, size)
 
     def centres_in(self, sample: Sample) -> Centres:
+        # Cross-validation keeps the centres of the whole sample.
+        if sample.centres:
+            return sample.centres
         most = self.centre_count(sample.source.capacity)
         size = jnp.asarray(sample.size, int)
         if (2 * most) ** 2 > np.iinfo(size.dtype).max:
@@ -64,18 +65,17 @@ class Nystrom(Estimator):
         return sample.tikhonov(lams)
 
 
-class OverGiven(Estimator):
+class OverGiven(Wrapper):
     """What `centres=` makes of an estimator."""
 
-    estimator: Estimator
     points: Any
 
     @property
     def is_tikhonov(self) -> bool:
         return self.estimator.is_tikhonov
 
-    def kernel_for(self, kernel: Kernel) -> Kernel:
-        return self.estimator.kernel_for(kernel)
+    def job(self, job: Job) -> Job:
+        return self.estimator.job(job._replace(centres=len(self.points)))
 
     def require_like(self, kernel: Kernel, x: Any, dtype: np.dtype) -> None:
         if self.points.shape[1] != x.shape[1]:
@@ -92,14 +92,14 @@ class OverGiven(Estimator):
         return Centres(self.points, jnp.array(len(self.points)))
 
     def fit(self, sample: Training, lams: Lams) -> Any:
-        return self.estimator.fit(sample, lams)
+        return self.estimator.fitted(sample.sample, lams, sample.solver)
 
 
 def over(centres: Any, estimator: Estimator) -> Estimator:
     """The estimator over these centres, if there are any."""
     if centres is None:
         return estimator
-    if estimator.power != 2 or estimator.reads_rows or estimator.centre_count(1):
+    if not estimator.takes_centres:
         raise ValueError(f"centres= cannot be used with {estimator.name}; leave one of them out")
     points = checks.points("centres", centres)
     checks.require("centres", points, checks.FINITE)

@@ -26,14 +26,15 @@ from .._sampling.source import Given, Sample
 from .._solvers.admission import round_up
 from .._solvers.auto import AutoSolver
 from .._solvers.base import Solver
-from .._solvers.fits import OverCentres
+from .._solvers.fits import Nodes, OverCentres
 from .._solvers.series import Series
+from .._solvers.stacks import at_one_point
 from .arguments import Arguments, checked_lam
 from .centres import over
 from .estimators import Estimator, with_solver
 from .model import Model, with_series
 from .predictor import Fitted, Predictor
-from .users_function import as_estimator, at_one_point
+from .users_function import as_estimator
 
 
 @on_device_of_data
@@ -82,7 +83,7 @@ def fit(
     given = Arguments.checked(kernel, x, y, lam, weights, size, estimator).cut_for(estimator)
     estimator, auto = with_solver(estimator, solver, given.kernel, given.source, given.job)
     model = fit_with(auto, estimator, given)
-    require_success(model, given.lam)
+    require_success(model, None if estimator.selects else given.lam)
     return model
 
 
@@ -111,7 +112,7 @@ def fit_with(
         if given.job.size < SPREADING_PAYS:
             model, series = run(given.x)
         else:
-            spreads = solver.spreads and given.job.devices > 1 and not mesh_of(given.x)
+            spreads = solver.spreads and auto.job.devices > 1 and not mesh_of(given.x)
             placed = partial(on_all_devices, run, given.x) if spreads else partial(run, given.x)
             model, series = progress.shown(placed, solver.seconds(auto.job))
         return with_series(model, series) if series else model
@@ -137,35 +138,34 @@ def _fit(
     status, lams = checked_lam(lam.ravel(), size, len(x))
     solver = solver.set_up(kernel, source)
 
-    height = solver.block_rows(1)
-    sums = source.total(lambda block: solver.sums(block, estimator.power), height, 0, size, True)
-    sample = Sample(kernel, source, size, sums)
+    sample = estimator.summed(Sample(kernel, source, size), solver)
     fit = estimator.fitted(sample._replace(wants_coef=True), lams, solver)
-    (data, of_rows), approximation = source.overview(kernel), jnp.zeros_like(lams)
+    shape, status = ((), status.max(keepdims=True)) if estimator.selects else (lam.shape, status)
+    (data, of_rows), approximation = source.overview(kernel), jnp.zeros(len(status), lams.dtype)
     status = first_failure(status, of_rows, fit.status)
     if estimate := solver.approximation:
-        rival = estimator.fitted(sample, lams, estimate.rival)
+        rival = estimator.fitted(sample._replace(known=fit.extras), lams, estimate.rival)
         approximation = lax.stop_gradient(
             estimate.in_fitted(fit, rival, data, estimator.is_default)
         )
         status = first_failure(
             status,
-            _unless_finite(fit.bound.reshape(len(lams), -1)),
+            _unless_finite(fit.bound.reshape(len(status), -1)),
             flag(~(approximation <= estimate.tol), Status.ABOVE_TOLERANCE),
         )
-    approximation = approximation.reshape(lam.shape)
+    approximation, extras = jax.tree.map(lambda v: v.reshape(shape), (approximation, fit.reported))
 
     if not isinstance(fit, OverCentres):
-        function, first = at_one_point(fit, source.dim, source.dtype), fit(data.x[:1])
-        if first.size != lams.size * data.y.shape[1]:
+        function = at_one_point(lambda x: fit.at(Nodes(x)), source.dim, source.dtype)
+        if (first := fit(data.x[:1])).size != len(status) * data.y.shape[1]:
             raise ValueError(f"the estimator must predict each of the {data.y.shape[1]} outputs")
-        columns = jnp.arange(first.size).reshape(lam.shape + y.shape[1:])
-        status = first_failure(status, _unless_finite(first))
-        return Predictor(function, columns, data.x, status.reshape(lam.shape), approximation), None
+        columns = jnp.arange(first.size).reshape(shape + y.shape[1:])
+        status = first_failure(status, _unless_finite(first)).reshape(shape)
+        return Predictor(function, columns, data.x, status, approximation, extras), None
     status = first_failure(status, _unless_finite(fit.coef))
-    coef = poison(fit.coef, status == 0).swapaxes(1, 2).reshape(*lam.shape, -1, *y.shape[1:])
-    status = status.reshape(lam.shape)
-    return Model(coef, fit.centres, fit.kernel, status, approximation, fit.shortcut), fit.series
+    coef = poison(fit.coef, status == 0).swapaxes(1, 2).reshape(*shape, -1, *y.shape[1:])
+    fields = fit.centres, fit.kernel, status.reshape(shape), approximation, fit.shortcut, extras
+    return Model(coef, *fields), fit.series
 
 
 def _unless_finite(values: Array) -> Array:

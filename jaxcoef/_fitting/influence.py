@@ -22,10 +22,12 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._core import tolerances
+from .._core.hardware import tile_rows
 from .._core.numerics import matmul, nonzero, poison
 from .._core.workarounds import one_at_a_time_on_cpu
 from .._sampling.data import Data
 from .._sampling.source import Sample
+from .._solvers.base import Directions
 from .._solvers.centres import Design, Factors
 from .._solvers.dense import DenseRidge
 from .._solvers.derivative import Lams
@@ -49,6 +51,15 @@ class Totals(NamedTuple):
     def gcv(self) -> Lams:
         # A row of no weight has no leverage, and would hide an interpolant in a plain mean.
         return self.residual / nonzero(self.slack / nonzero(self.weight)) ** 2
+
+
+CLOSED_FORMS = {"loo": Totals.loo, "gcv": Totals.gcv}
+
+
+def require_criterion(criterion: str) -> str:
+    if criterion not in (*CLOSED_FORMS, "kfold", "holdout"):
+        raise ValueError(f"criterion must be 'loo', 'gcv', 'kfold' or 'holdout', got {criterion!r}")
+    return criterion
 
 
 class Influence(NamedTuple):
@@ -106,9 +117,11 @@ def scored(sample: Sample) -> Scored:
     return (_OverManyCentres if sample.centres else _OverRows)(system)
 
 
-def spectral_influence(system: DenseRidge, lam: Lams, drops_centres: bool = True) -> Influence:
+def spectral_influence(
+    system: DenseRidge, lam: Lams, drops_centres: bool = True, svd: tuple | None = None
+) -> Influence:
     """The influence of the weighted problem, whose residuals carry `sqrt(weights)`."""
-    u, s, vt = system.svd()
+    u, s, vt = svd or system.svd()
     z = matmul(system.weighted_y(), u)[None]
     gains, lam = tikhonov(s**2, lam[:, None]), lam[:, None, None]
     kept, passed = lam * gains, jnp.sqrt(lam) * s[None, None] * gains
@@ -118,6 +131,28 @@ def spectral_influence(system: DenseRidge, lam: Lams, drops_centres: bool = True
         return rows
     coupling = matmul(passed, u.T * vt)
     return Influence(*rows[:3], matmul(passed * z, vt), coupling, coupling, matmul(kept, vt**2))
+
+
+def totals_along(directions: Directions, sample: Sample, lam: Lams) -> Totals:
+    """The same for a matrix of low rank, by one more pass over the rows."""
+    squares, left, right, cross = directions
+    gains, root = tikhonov(squares, lam[:, None]), jnp.sqrt(lam)[:, None, None]
+    solutions, gains = gains * cross[None], gains / sample.size.astype(lam.dtype)
+
+    def term(block: Data) -> Totals:
+        a, b, weights = left(block.x), right(block.x), block.row_weights
+        coupling = root * row_products(gains, a * b)
+        return Influence(
+            residual=block.y.T[None] - row_products(solutions, a),
+            slack=1 - weights[None, None] * row_products(gains, a**2),
+            weights=weights,
+            solution=root * row_products(solutions, b),
+            upper=coupling,
+            lower=coupling * weights[None, None],
+            shrinkage=1 - row_products(gains * squares[None, None], b**2),
+        ).totals()
+
+    return sample.total(term, tile_rows(8 * max(len(squares), len(lam))))
 
 
 class _Whole(Scored):

@@ -33,6 +33,7 @@ class Model(Fitted):
         kernel: the kernel, with the values that it had at the time of the fit.
         status: why each fit failed, as a `jaxcoef.Status` code; 0 where it did not.
         approximation: the estimated relative error of a fit on a grid of splines, and otherwise 0.
+        extras: what the estimator reports of each fit, by name, such as the "lam" of `Selected`.
     """
 
     # What the shortcut gives for this very object. It is no field, so no changed copy inherits it.
@@ -44,6 +45,7 @@ class Model(Fitted):
     status: Int[Array, "*lam"]
     approximation: Float[Array, "*lam"]
     shortcut: Shortcut | None = eqx.field(default=None, repr=False)
+    extras: dict[str, Float[Array, "*lam"]] = eqx.field(default_factory=dict, repr=False)
 
     def __hash__(self) -> int:
         # `jax.jit(model)` needs one, and arrays have none.
@@ -87,7 +89,7 @@ class Model(Fitted):
         return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"extras": {}} | state)
         if "series" in state:
             vars(self)["shortcut"] = _shortcut_of_release_0_2(self, vars(self).pop("series"))
 
@@ -132,12 +134,12 @@ def _take(model: Model, members: Array, places: Array, paired: bool) -> Model:
 
     def of_member(member: Array, places: Array) -> Model:
         one = pick(model, model.centres.ndim - 2, member)
-        fits = one.coef, one.status, one.approximation
-        coef, status, approximation = pick(fits, one.status.ndim, places)
+        fits = one.coef, one.status, one.approximation, one.extras
+        coef, status, approximation, extras = pick(fits, one.status.ndim, places)
         exists = (member >= 0) & (places >= 0)
         status = first_failure(flag(~exists, Status.BAD_ARGUMENT), status)
         coef = poison(coef, exists)
-        return Model(coef, one.centres, one.kernel, status, approximation, one.shortcut)
+        return Model(coef, one.centres, one.kernel, status, approximation, one.shortcut, extras)
 
     for _ in range(members.ndim):
         of_member = jax.vmap(of_member, (0, 0 if paired else None))

@@ -97,7 +97,7 @@ class Predictor(Fitted):
 
     Attributes:
         centres: the training points, of shape `(T, d)`.
-        status: as in a `Model`, like `approximation`.
+        status: as in a `Model`, like `approximation` and `extras`.
     """
 
     function: Function = eqx.field(repr=False)
@@ -106,6 +106,7 @@ class Predictor(Fitted):
     centres: Float[Array, "T d"]
     status: Int[Array, "*lam"]
     approximation: Float[Array, "*lam"]
+    extras: dict[str, Float[Array, "*lam"]] = eqx.field(repr=False)
 
     def __hash__(self) -> int:
         # `jax.jit(predictor)` needs one, and arrays have none.
@@ -129,6 +130,7 @@ class Predictor(Fitted):
                 flag(places < 0, Status.BAD_ARGUMENT), jnp.ravel(self.status)[places]
             ),
             approximation=jnp.ravel(self.approximation)[places],
+            extras={name: jnp.ravel(values)[places] for name, values in self.extras.items()},
         )
 
 

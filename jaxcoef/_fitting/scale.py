@@ -33,14 +33,14 @@ def lam_floor(kernel: KernelLike, x: Any) -> Float[Array, ""]:
     x = checks.points("x", x)
     checks.require("x", x, checks.FINITE)
     dtype = checks.working_dtype(x)
-    scale = lam_scale(Tikhonov(), as_kernel(kernel), checks.cast(x, dtype))
+    scale = lam_scale(Tikhonov(), as_kernel(kernel), checks.cast(x, dtype), None)
     return tolerances.ALWAYS_SERVED(dtype) * scale
 
 
-def lam_scale(estimator: Estimator, kernel: Kernel, x: Points) -> Float[Array, ""]:
-    """`sup|k|**power`, from the extreme points and up to 512 others; 1 for a kernel that is 0."""
+def lam_scale(estimator: Estimator, kernel: Kernel, x: Points, y: Any) -> Float[Array, ""]:
+    """From `sup|k|` on the extreme points and up to 512 others, or 1 for a kernel that is 0."""
     kernel = stage(estimator.kernel_for(kernel), x.shape[1], x.dtype)
-    scale = _largest(kernel, x, estimator.power)
+    scale = estimator.lam_scale(_largest(kernel, x), y)
     if not checks.is_traced(scale) and not np.isfinite(scale):
         raise ValueError("kernel is NaN or infinite at some of the points")
     return scale
@@ -48,7 +48,7 @@ def lam_scale(estimator: Estimator, kernel: Kernel, x: Points) -> Float[Array, "
 
 @jax.jit
 @on_any_mesh
-def _largest(kernel: Kernel, x: Points, power: Array) -> Float[Array, ""]:
+def _largest(kernel: Kernel, x: Points) -> Float[Array, ""]:
     spread = np.linspace(0, len(x) - 1, min(len(x), 512), dtype=int)
     probes = x[jnp.concatenate([spread, x.argmin(0), x.argmax(0)])]
-    return nonzero(jnp.abs(gram_matrix(kernel, probes, probes)).max() ** power)
+    return nonzero(jnp.abs(gram_matrix(kernel, probes, probes)).max())

@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._core import checks, tolerances
@@ -17,12 +19,12 @@ from .arguments import Arguments
 from .centres import over
 from .estimators import Estimator, with_solver
 from .fit import fit_with, require_success
-from .influence import Totals
+from .folds import Folds, Latest, Part
+from .influence import CLOSED_FORMS, require_criterion
 from .scale import lam_scale
 from .scores import score as closed_form
 from .users_function import as_estimator
 
-_SCORES = {"loo": Totals.loo, "gcv": Totals.gcv}
 # The longest that one fit may take, by estimate, in a search of smaller lam.
 _PATIENCE_SECONDS = 120
 
@@ -34,8 +36,8 @@ class Selection:
     Attributes:
         lam: the chosen value.
         lams: the grid.
-        scores: the mean squared error of prediction at each of `lams`. It is NaN where a fit
-            on the default grid failed.
+        scores: the mean squared error of prediction at each of `lams`, or for `Huber` its own
+            loss. It is NaN where a fit on the default grid failed.
         model: the fit of all the data at `lam`. It predicts NumPy arrays, in the dtype of the fit.
         criterion: the criterion that was used.
     """
@@ -79,21 +81,23 @@ def select(
         criterion: "loo", "gcv", "kfold", or "holdout", which scores on the latest rows and so suits
             drifting data. "loo" and "gcv" need a dense factorization: past 4096 rows and as many
             centres they give way to "kfold", unless `solver` is `Dense()`.
-        folds: for "kfold". The folds are random, with a fixed seed.
+        folds: for "kfold". Each run of that many rows gives one to each fold, in a random turn.
         holdout: for "holdout", the fraction of the rows to score on.
         solver: as in `fit`, like `estimator`. For an estimator other than the default and
             `Nystrom`, "loo" and "gcv" give way to "kfold", and the default grid stops at 1e-9 of
             its own scale.
         dtype: float64 or float32, whatever JAX's own setting is.
     """
-    if criterion not in ("loo", "gcv", "kfold", "holdout"):
-        raise ValueError(f"criterion must be 'loo', 'gcv', 'kfold' or 'holdout', got {criterion!r}")
     dtype, estimator = checks.driver_dtype(dtype), over(centres, as_estimator(estimator))
+    criterion = require_criterion(criterion)
+    if estimator.selects:
+        raise ValueError(f"{estimator.name} picks its own lam; pass it to fit")
     with checks.precision(dtype):
         x, y = (np.asarray(a) if isinstance(a, jax.Array) else a for a in (x, y))
         given = Arguments.checked(kernel, x, y, 1.0, weights, estimator=estimator, dtype=dtype)
         rows = given.job.size
-        scale = float(lam_scale(estimator, given.kernel, given.x[:: rows // 2**20 + 1]))
+        some = slice(None, None, rows // 2**20 + 1)
+        scale = float(lam_scale(estimator, given.kernel, given.x[some], given.y[some]))
         fits = checks.count("folds", folds, 2) + 1
 
         def solver_for(grid: np.ndarray) -> AutoSolver:
@@ -105,12 +109,12 @@ def select(
         else:
             grid = np.ravel(np.asarray(checks.regularization("lams", lams)))
             auto, deeper = solver_for(grid), None
-        if criterion in _SCORES and not (auto.factorizes and estimator.is_tikhonov):
+        if criterion in CLOSED_FORMS and not (auto.factorizes and estimator.is_tikhonov):
             criterion = "kfold"
 
         def score(grid: np.ndarray, auto: AutoSolver) -> Any:
-            if criterion in _SCORES:
-                values, status = closed_form(_SCORES[criterion], estimator, given.at(grid))
+            if criterion in CLOSED_FORMS:
+                values, status = closed_form(CLOSED_FORMS[criterion], estimator, given.at(grid))
                 if lams is not None or status.all():
                     raise_if_failed(status, grid)
                 return values
@@ -139,6 +143,7 @@ def _default_grids(
     """A grid and its solver; and if that grid was cut short to save time, the whole one."""
 
     def down_to(floor: float) -> np.ndarray:
+        floor = max(floor, estimator.floor(dtype))
         return scale * np.geomspace(floor, 1, 1 - 4 * round(np.log10(floor)))
 
     by_moments = 10 * tolerances.MOMENTS_FLOOR(dtype)
@@ -158,53 +163,64 @@ def _fit(given: Arguments, lam: Any, estimator: Estimator, auto: AutoSolver) -> 
     return fit_with(auto, estimator.staged(given.job), given)
 
 
-def _folds(size: int, folds: int) -> list[np.ndarray]:
+def _folds(size: int, folds: int) -> Folds:
     if folds > size:
         raise ValueError(f"folds must be at most the {size} rows, got {folds}")
-    return np.array_split(np.random.default_rng(0).permutation(size), folds)
+    return Folds(checks.count("folds", folds, 2))
 
 
-def _latest(size: int, holdout: float) -> list[np.ndarray]:
-    first = size - max(round(checks.parameter("holdout", holdout, checks.OPEN_UNIT) * size), 1)
-    if first < 1:
+def _latest(size: int, holdout: float) -> Latest:
+    latest = Latest(checks.parameter("holdout", holdout, checks.OPEN_UNIT))
+    if latest.kept(0, size).size < 1:
         raise ValueError(f"holdout = {holdout} leaves none of the {size} rows to fit")
-    return [np.arange(first, size)]
+    return latest
+
+
+def _rows(part: Part, most: int) -> np.ndarray:
+    return np.asarray(_places(part.places, most))[: int(part.size)]
+
+
+@partial(jax.jit, static_argnums=1)
+def _places(places: Any, count: int) -> jax.Array:
+    return places(jnp.arange(count))
 
 
 def _cross_validate(
     given: Arguments,
     lams: np.ndarray,
-    splits: list[np.ndarray],
+    splits: Folds | Latest,
     estimator: Estimator,
     auto: AutoSolver,
     skips_failures: bool,
 ) -> np.ndarray:
     x, y = given.x, given.y
     weights = np.ones(len(x)) if given.weights is None else np.asarray(given.weights[:])
-    if not any(weights[held].any() for held in splits):
+    kept = splits.kept(0, len(x)).size
+    held_out = [_rows(splits.held(fold, len(x)), len(x) - kept) for fold in range(splits.count)]
+    if not any(weights[held].any() for held in held_out):
         raise ValueError("weights are 0 on every held-out row, so there is nothing to score")
-    total = np.zeros(len(lams))
-    for held in splits:
-        fold = _without(given, weights, held, len(splits[-1]))
-        model = _fit(fold, lams, estimator, auto)
+    total, staged = np.zeros(len(lams)), estimator.staged(given.job._replace(size=kept))
+    for fold, held in enumerate(held_out):
+        model = _fit(
+            _only(given, weights, _rows(splits.kept(fold, len(x)), kept)), lams, estimator, auto
+        )
         if not (skips_failures and model.ok.any()):
             require_success(model, lams)
         for rows in np.array_split(held, -(-len(held) // 2**16)):
             misses = (np.asarray(model(x[rows])) - y[rows]).reshape(len(lams), len(rows), -1)
-            total += np.square(misses).mean(2) @ weights[rows]
+            total += (
+                np.asarray(staged.held_out_loss(x[rows], misses.swapaxes(0, 1))).T @ weights[rows]
+            )
     if np.isnan(total).all():
         raise ValueError("no lam gives finite predictions on every held-out row")
-    return total / sum(map(len, splits))
+    return total / sum(map(len, held_out))
 
 
-def _without(given: Arguments, weights: np.ndarray, held: np.ndarray, fewest: int) -> Arguments:
-    """The other rows, in the same shapes for every fold, so that the fit compiles once."""
-    size = len(weights) - len(held)
+def _only(given: Arguments, weights: np.ndarray, rows: np.ndarray) -> Arguments:
     if given.job.centres:
         # The rows may be in a file, and the centres stay, so a weight of 0 leaves a row out.
-        kept = weights * (len(weights) / size)
-        kept[held] = 0
-        return given._replace(weights=kept.astype(given.job.dtype))
-    order = np.append(np.delete(np.arange(len(weights)), held), held)[: len(weights) - fewest]
-    chosen = None if given.weights is None else weights[order]
-    return given._replace(x=given.x[order], y=given.y[order], weights=chosen, size=size)
+        kept = np.zeros(len(weights), given.job.dtype)
+        kept[rows] = weights[rows] * (len(weights) / len(rows))
+        return given._replace(weights=kept)
+    chosen = None if given.weights is None else weights[rows].astype(given.job.dtype)
+    return given._replace(x=given.x[rows], y=given.y[rows], weights=chosen, size=len(rows))

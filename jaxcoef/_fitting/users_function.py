@@ -1,6 +1,5 @@
 """An estimator that its user wrote as `lambda x, y, lams: predict`."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -8,13 +7,14 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core import checks, tolerances
-from .._core.function import Function, Signature, staged_call
+from .._core.function import Function, staged_call
 from .._core.status import Status, flag
 from .._kernels.algebra import Constant, Kernel
 from .._sampling.source import Sample
 from .._solvers.base import Job, Solver
 from .._solvers.derivative import Lams
-from .._solvers.fits import Fit, FromFunction, Nodes
+from .._solvers.fits import Fit, FromFunction
+from .._solvers.stacks import AT_A_POINT, at_many_points, at_one_point
 from .estimators import Estimator, Tikhonov, Training
 
 
@@ -23,6 +23,7 @@ class UsersFunction(Estimator):
 
     power: ClassVar[int] = 0
     reads_rows: ClassVar[bool] = True
+    is_users: ClassVar[bool] = True
     train: Any
     predict: Any = None
 
@@ -42,8 +43,8 @@ class UsersFunction(Estimator):
         def train(x: Array, y: Array, lams: Array) -> Any:
             if not callable(predict := self.train(x, y, lams)):
                 raise TypeError(f"an estimator must return a function of points, got {predict!r}")
-            fit = FromFunction(jnp.zeros(job.lams, jnp.int8), predict, 1)
-            predictors.append(at_one_point(fit, job.dim, job.dtype))
+            values = FromFunction.of(predict, job.lams, 1).values
+            predictors.append(at_one_point(values, job.dim, job.dtype))
             # A bare literal would be part of the program, and a new value would compile again.
             constants, literals = predictors[0].numbers
             return constants, [jnp.multiply(value, 1) for value in literals]
@@ -52,27 +53,17 @@ class UsersFunction(Estimator):
         examples = (
             jax.ShapeDtypeStruct(s, job.dtype) for s in ((job.size, job.dim), y, (job.lams,))
         )
-        trained = staged_call(train, _SIGNATURE, *examples)
-        return UsersFunction(trained, Function((), predictors[0].body, _SIGNATURE))
+        trained = staged_call(train, AT_A_POINT, *examples)
+        return UsersFunction(trained, Function((), predictors[0].body, AT_A_POINT))
 
     def fit(self, sample: Training, lams: Lams) -> Fit:
         x, y = sample.rows()
-        predict = Function(self.train(x, y, lams), self.predict.body, _SIGNATURE)
+        predict = Function(self.train(x, y, lams), self.predict.body, AT_A_POINT)
         # With no kernel to judge them by, points must at least be fine beside their spread.
         unit, spread = jnp.finfo(x.dtype).eps * jnp.abs(x).max(0), jnp.ptp(x, axis=0)
         is_coarse = ((spread > 0) & (unit > tolerances.ACCURACY("float32") * spread)).any()
         status = jnp.broadcast_to(flag(is_coarse, Status.COARSE_POINTS), lams.shape)
-        return FromFunction(status, at_many_points(predict, len(lams)), len(x))
-
-
-def at_one_point(fit: Fit, dim: int, dtype: Any) -> Function:
-    """The fit's values at a point, as a program that can leave a compiled call."""
-    examples = _SIGNATURE.examples(dim, dtype)
-    return staged_call(lambda point: fit.at(Nodes(point[None]))[0], _SIGNATURE, *examples)
-
-
-def at_many_points(function: Function, lams: int) -> Callable[[Array], Array]:
-    return lambda x: jax.vmap(function)(x).reshape(len(x), lams, -1).swapaxes(0, 1)
+        return FromFunction(status, at_many_points(predict), len(x))
 
 
 class _NoSolver(Solver):
@@ -94,11 +85,7 @@ class _NoSolver(Solver):
         )
 
 
-_SIGNATURE, _TIKHONOV, _NO_KERNEL = (
-    Signature("estimator", ("point",), "vector"),
-    Tikhonov(),
-    Constant(),
-)
+_TIKHONOV, _NO_KERNEL = Tikhonov(), Constant()
 
 
 def as_estimator(estimator: Any, size: Any = None) -> Estimator:

@@ -35,6 +35,7 @@ from .._solvers.fits import Fit, OverCentres
 _SUSPECTS = {"gt", "ge", "lt", "le", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin"}
 _SUSPECTS |= {"abs", "max", "min", "clamp", "sort", "top_k", "reduce_max", "reduce_min", "atan2"}
 _SUSPECTS |= {"sqrt", "rsqrt", "is_finite", "bitcast_convert_type"}
+_MISSED = "{} derivative of the error would miss them; use finite differences with many replicates"
 # Each parameter moves away from 0 by up to this fraction, for at most this many samples.
 _STEP, _SAMPLES = 0.02, 2**14
 
@@ -45,16 +46,16 @@ class Integrand(NamedTuple):
     problem: Problem
     kernel: Kernel
     centres: Any = None
-    # A staged estimator that runs a user's code, which may jump too.
+    # A staged estimator, which may jump too.
     estimator: Estimator | None = None
     lams: Any = None
     # An array as long as the samples to try it on.
     rows: Any = ()
 
     def with_estimator(self, estimator: Estimator, lams: Any, size: Any) -> "Integrand":
-        if estimator.is_built_in:
+        if estimator.is_default:
             return self
-        rows = np.empty((size if estimator.reads_rows else 8, 0))
+        rows = np.empty((size if estimator.reads_rows else 8 * estimator.is_users, 0))
         return self._replace(estimator=estimator, lams=lams, rows=rows)
 
 
@@ -63,7 +64,9 @@ class _Smooth(Solver):
 
     def solve(self, sample: Sample, lams: Array) -> Fit:
         data = sample.whole()
-        return OverCentres(sample.kernel, data.x, data.y.T / (len(data.x) * (1 + lams[:, None])))
+        return OverCentres(
+            sample.kernel, data.x, data.weighted_y.T / (len(data.x) * (1 + lams[:, None]))
+        )
 
     kernel_ridge = solve
 
@@ -90,6 +93,8 @@ class _Probe(NamedTuple):
             centre, y = jnp.asarray(parts.centres)[number % len(parts.centres)], node[:0]
         values = [centre, y, node, problem.target(node), parts.kernel(node, centre)]
         if parts.estimator:
+            values.append(parts.estimator.weight_at(centre))
+        if len(parts.rows) and parts.estimator:
             source = Drawn(key, problem, len(parts.rows), self.dtype)
             sample = Sample(parts.kernel, source, jnp.array(source.capacity))
             points = source.rows(2**20 + jnp.arange(16), 16).x
@@ -102,8 +107,15 @@ def require_slope(problem: Problem, estimator: Estimator, lams: np.ndarray, size
     parts = Integrand(problem, estimator.kernel_for(problem.kernel)).with_estimator(
         estimator, lams, size
     )
-    if parts.estimator:
+    require_derivative(estimator, 1)
+    if len(parts.rows):
         jax.jvp(lambda lams: guarded(lams, parts._replace(lams=lams)), (lams,), (lams,))
+
+
+def require_derivative(estimator: Estimator | None, order: int) -> None:
+    if estimator and order > estimator.derivatives:
+        kind = "a kink, so a higher" if order > 1 else "a jump, so a"
+        raise TypeError(f"with {estimator.name}, samples cross {_MISSED.format(kind)}")
 
 
 def guarded(value: Array, parts: Integrand) -> Array:
@@ -121,6 +133,7 @@ def _zero_jvp(probe: _Probe, primals: tuple, tangents: tuple) -> tuple[Array, Ar
     (parts,), zero = primals, _zero(probe, *primals)
     if not is_perturbed(tangents):
         return zero, zero
+    require_derivative(parts.estimator, len(probe.moved) + 1)
     moving = tuple(jax.tree.leaves(perturbed_leaves(tangents)))
     # This factor's own derivative guards the next order.
     factor = _zero(probe._replace(moved=(*probe.moved, moving)), parts)
@@ -129,8 +142,8 @@ def _zero_jvp(probe: _Probe, primals: tuple, tangents: tuple) -> tuple[Array, Ar
         if jumps:
             kind = "a kink, so a higher" if probe.moved else "a jump, so a"
             raise TypeError(
-                f"as this parameter moves, samples cross {kind} derivative of the error would miss "
-                "them; use finite differences with many replicates, or a smooth function"
+                f"as this parameter moves, samples cross {_MISSED.format(kind)}, "
+                "or a smooth function"
             )
     changes = eqx.filter(tangents, perturbed_leaves(tangents))
     total = sum(change.sum().astype(probe.dtype) for change in jax.tree.leaves(changes))

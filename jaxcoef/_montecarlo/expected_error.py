@@ -24,7 +24,7 @@ from .._quadrature.rule import DOUBTFUL
 from .._sampling.problem import Problem, sample_size, staged
 from .._sampling.source import Drawn
 from .._solvers.base import Job, Solver
-from .crossings import Integrand, guarded
+from .crossings import Integrand, guarded, require_derivative
 from .experiment import Experiment, Shape, over_replicates, replicate, rules_for
 
 
@@ -78,7 +78,7 @@ def expected_error(
         return _expected_error(plan, *arguments, replicates)
 
     mean = auto.run(call)
-    raise_if_failed(mean.status, lam)
+    raise_if_failed(mean.status, None if estimator.selects else lam)
     parts = Integrand(problem, auto.kernel).with_estimator(estimator, lams.ravel(), size)
     return guarded(mean.value, parts) if checks.is_traced(parts) else mean.value
 
@@ -118,7 +118,7 @@ def _expected_error(
     doubtful = rules[-1].doubts(mean.value, mean.uncertainty, DOUBTFUL)
     status = first_failure(mean.status, flag(doubtful, Status.UNRESOLVED))
     mean = mean._replace(value=poison(mean.value, status == 0), status=status)
-    return jax.tree.map(lambda leaf: leaf.reshape(lam.shape), mean)
+    return jax.tree.map(lambda leaf: leaf.reshape(() if estimator.selects else lam.shape), mean)
 
 
 def _share(
@@ -164,8 +164,9 @@ _mean_error = jax.custom_jvp(_plain_mean, nondiff_argnums=(0,))
 @partial(_mean_error.defjvp, symbolic_zeros=True)
 def _mean_error_jvp(plan: _Plan, primals: tuple, tangents: tuple) -> tuple[_Mean, _Mean]:
     """Sum derivatives along with values, so that reverse mode neither stores nor redoes a fit."""
+    require_derivative(primals[0].estimator, 1)
     # A user's estimator may let one lam act on the fit at another.
-    if primals[0].estimator.is_built_in and not is_perturbed(tangents[0]):
+    if not primals[0].estimator.is_users and not is_perturbed(tangents[0]):
         mean, slope = keeping_custom_rules(partial(_with_slope, plan), *primals)
         return mean, _tangent(slope * tangents[1])
     if primals[1].size > 1:

@@ -24,12 +24,12 @@ from .._quadrature.choice import Rules, limit_rules
 from .._quadrature.rule import Norms, integrate
 from .._sampling.data import Data
 from .._sampling.problem import Problem
-from .._sampling.source import Drawn, Sample, Source
+from .._sampling.source import Drawn, Sample
 from .._solvers.base import Solver
 from .._solvers.derivative import Lams
 from .._solvers.fits import Fit, Nodes
 from .._solvers.margins import with_caution
-from .measure import Measure, Replicate, recorded
+from .measure import Measure, Replicate, by_distinct_names, recorded
 from .rival import likely_change, order_by_place
 
 # Beyond this relative uncertainty, a few nodes carry the integral, and it may be far too low.
@@ -67,14 +67,16 @@ def replicate(
     """Draw one sample, and run each experiment on its first rows at each increasing size."""
     drawn = Drawn(key, experiments[0].problem, shape.capacity, experiments[0].dtype)
     streaming = [e.solver for e in experiments if e.solver.streams]
-    source = drawn if len(streaming) == len(experiments) else drawn.held()
+    streams = all(e.estimator.streams_with(e.solver) for e in experiments)
+    source = drawn if streams else drawn.held()
 
     def sums(block: Data) -> list:
         return [experiment.sums(block) for experiment in experiments]
 
     def outcomes(totals: list, i: Array) -> list[Outcome]:
         pairs = zip(experiments, totals, strict=True)
-        return [e.outcome(source, total, sizes[i], lams[i], i) for e, total in pairs]
+        sample = Sample(drawn.problem.kernel, source, sizes[i], reversible=shape.reversible)
+        return [e.outcome(sample, total, lams[i], i) for e, total in pairs]
 
     height = min([solver.block_rows(shape.lanes) for solver in streaming], default=1)
     return source.at_sizes(sizes, sums, outcomes, height, shape.reversible)
@@ -132,33 +134,40 @@ class Experiment(eqx.Module):
     def sums(self, block: Data) -> tuple:
         """All that it keeps of a block of rows."""
         return (
-            self.solver.sums(block, self.estimator.power),
+            self.estimator.sums(self.solver, block),
             {name: measure.sums(self, block) for name, measure in self.measures.items()},
         )
 
-    def outcome(
-        self, source: Source, totals: tuple, size: Array, lams: Lams, row: Array
-    ) -> Outcome:
-        """Fit the first `size` rows, integrate the error, and take the other measures."""
-        outcome, seen = self._measured(source, totals, size, lams, row)
+    def outcome(self, sample: Sample, totals: tuple, lams: Lams, row: Array) -> Outcome:
+        """Fit the sample, integrate the error, and take the other measures."""
+        outcome, seen = self._measured(sample, totals, lams, row)
         if self.rival:
-            fixed = lax.stop_gradient((self.rival, totals, lams))
-            rival = fixed[0]._measured(source, fixed[1], size, fixed[2], row)
+            coarse, totals, lams, known = lax.stop_gradient(
+                (self.rival, totals, lams, seen.fit.extras)
+            )
+            rival = coarse._measured(sample._replace(known=known), totals, lams, row)
             outcome = self._with_approximation(outcome, seen, *rival)
         measured = outcome.error, outcome.extras
         error, extras = jax.tree.map(partial(poison, ok=outcome.status == 0), measured)
         return outcome._replace(error=error, extras=extras)
 
     def _measured(
-        self, source: Source, totals: tuple, size: Array, lams: Lams, row: Array
+        self, sample: Sample, totals: tuple, lams: Lams, row: Array
     ) -> tuple[Outcome, Replicate]:
-        arguments, lams = checked_lam(lams, size, source.capacity)
-        sample = Sample(self.estimator.kernel_for(self.problem.kernel), source, size, totals[0])
+        arguments, lams = checked_lam(lams, sample.size, sample.source.capacity)
+        sample = sample._replace(
+            kernel=self.estimator.kernel_for(self.problem.kernel), sums=totals[0]
+        )
         fit = self.estimator.fitted(sample, lams, self.solver)
+        if self.estimator.selects:
+            arguments, lams = arguments.max(keepdims=True), fit.reported["lam"]
         norms = self.errors(fit)
         error, fixed = norms.value, lax.stop_gradient(norms)
-        seen = Replicate(fit, lax.stop_gradient(lams), fixed.value, source.dim, sample, self, row)
-        extras = lax.stop_gradient(recorded(self.measures, seen, totals[1]))
+        seen = Replicate(
+            fit, lax.stop_gradient(lams), fixed.value, self.problem.dim, sample, self, row
+        )
+        measured = recorded(self.measures, seen, totals[1])
+        extras = lax.stop_gradient(by_distinct_names([*fit.reported.items(), *measured.items()]))
         status = first_failure(
             arguments,
             self.pilot[0],
@@ -181,7 +190,7 @@ class Experiment(eqx.Module):
         share = estimate.share(self.estimator.power)
         fits = seen.fit.at(self.nodes[-1]), coarse.fit.at(self.rival.nodes[-1])
         change = likely_change(self.rules[-1], self.order, *lax.stop_gradient(fits), share)
-        fit = seen.fit, seen.sample.size, seen.lams, self.estimator.power
+        fit = seen.fit, *self.estimator.as_solved(seen.sample.size, seen.lams), self.estimator.power
         approximation = share * change + estimate.in_error(*fit, noise, error)
         approximation = lax.stop_gradient(error * with_caution(approximation / nonzero(error)))
         misses_tol = ~(approximation <= estimate.tol * nonzero(error))

@@ -82,7 +82,7 @@ class Sup(Measure):
         assert self.domain
         (law, unit, nodes, target), solver = self.domain, predict.experiment.solver
         errors = jnp.abs(predict.fit.at(nodes) - target)
-        is_series = solver.has_smooth_fits and predict.experiment.estimator.is_built_in
+        is_series = solver.has_smooth_fits and not predict.experiment.estimator.is_users
         terms = np.inf if nodes.table is None or solver.tolerance else nodes.table.shape[1]
         if problem.dim == 1 and is_series and terms <= _RESOLVED_TERMS:
             return errors.max(0)

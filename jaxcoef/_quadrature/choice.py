@@ -7,9 +7,8 @@ import jax
 import numpy as np
 
 from .._core import checks, hardware
-from .._core.function import is_opaque
+from .._core.function import ByValue, is_opaque
 from .._core.placement import in_threads, on_any_mesh
-from .._core.program import as_numpy
 from .._sampling.laws import CubeImage, Law, Marginal
 from .._sampling.problem import Problem, default_nodes
 from .line import line_rules
@@ -36,8 +35,7 @@ def limit_rules(problem: Problem, dtype: np.dtype, smooth_fit: bool = False) -> 
         return _traced_rules(*parts, *settings)
     if is_opaque(parts):
         return _on_host(parts, settings)
-    # A law's draws follow this one of JAX's settings.
-    return _remembered(_ByValue(parts), settings, jax.threefry_partitionable.value)
+    return _remembered(ByValue(parts), settings)
 
 
 def rule_in_space(law: Law, target: Target, count: int, dtype: np.dtype) -> tuple[Rule, Any]:
@@ -62,23 +60,8 @@ _traced_rules = jax.jit(on_any_mesh(_rules), static_argnums=(2, 3, 4, 5))
 _settled = jax.jit(lambda marginal: marginal.settled())
 
 
-class _ByValue:
-    """A pytree as a key of a cache."""
-
-    def __init__(self, tree: Any) -> None:
-        leaves, structure = jax.tree.flatten(tree)
-        self.tree = tree
-        self.key = structure, *((np.shape(leaf), as_numpy(leaf).tobytes()) for leaf in leaves)
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByValue) and self.key == other.key
-
-
 @functools.lru_cache(16)
-def _remembered(parts: _ByValue, settings: tuple, _: bool) -> Rules:
+def _remembered(parts: ByValue, settings: tuple) -> Rules:
     return _on_host(parts.tree, settings)
 
 

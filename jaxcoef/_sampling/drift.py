@@ -87,9 +87,35 @@ class Mixture(Drift):
 
 
 def _mixtures_in(marginal: Marginal) -> int:
-    if isinstance(marginal, Mixture):
-        return 1 + _mixtures_in(marginal.limit) + _mixtures_in(marginal.start)
-    return _mixtures_in(marginal.limit) if isinstance(marginal, Drift) else 0
+    inner = marginal.parts if type(marginal).__module__.startswith("jaxcoef.") else []
+    return isinstance(marginal, Mixture) + sum(map(_mixtures_in, inner))
+
+
+class CovariateShift(Marginal):
+    """Points drawn from `sampled` for ever, and errors measured under `measured`.
+
+    `estimators.Weighted` corrects for it, with the ratio of the second's density to the first's.
+    """
+
+    sampled: Marginal
+    measured: Law
+
+    def __init__(self, sampled: Marginal, measured: Marginal) -> None:
+        self.sampled, self.dim = require_marginal("sampled", sampled), sampled.dim
+        if not isinstance(require_marginal("measured", measured), Law):
+            raise TypeError(f"measured must be a law that does not drift, got {measured!r}")
+        if measured.dim != self.dim:
+            raise ValueError(f"sampled has dimension {self.dim}, but measured has {measured.dim}")
+        self.measured = measured.settled()
+
+    def draw(self, row: Row) -> Point:
+        return self.sampled.draw(row)
+
+    def settled(self) -> Law:
+        return self.measured
+
+    def bounds(self) -> Bounds | None:
+        return _hull(self.sampled.bounds(), self.measured.bounds())
 
 
 class Contraction(Drift):

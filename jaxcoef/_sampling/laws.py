@@ -39,6 +39,16 @@ class Marginal(eqx.Module):
         """A box that holds every `rho_t`, if one is known."""
         return None
 
+    @property
+    def parts(self) -> list["Marginal"]:
+        """Those among its fields."""
+        return [field for field in vars(self).values() if isinstance(field, Marginal)]
+
+    @property
+    def is_dependent(self) -> bool:
+        """If so, it defines `bridge`, `given` and `independent`, and is never drawn from itself."""
+        return False
+
 
 class Law(Marginal):
     """The base class of marginals that do not drift. A subclass defines `draw`."""

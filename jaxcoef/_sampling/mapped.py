@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from .._core.checks import cast
+from .._core.workarounds import on_host
 
 
 def is_mapped(value: Any) -> bool:
@@ -40,12 +41,5 @@ class Mapped:
         return cast(self.array[rows], self.dtype).reshape(-1, *self.shape[1:])
 
     def take(self, indices: Array) -> Array:
-        # As bytes: a callback's thread does not see a driver's float64 setting, and would round.
-        def read(rows: Array) -> np.ndarray:
-            return np.ascontiguousarray(self[np.asarray(rows)])[..., None].view(np.uint8)
-
-        shape = jax.ShapeDtypeStruct((len(indices), *self.shape[1:], self.dtype.itemsize), np.uint8)
-        found = jax.pure_callback(
-            read, shape, indices.clip(0, len(self) - 1), vmap_method="sequential"
-        )
-        return lax.bitcast_convert_type(found, self.dtype)
+        rows, shape = indices.clip(0, len(self) - 1), (len(indices), *self.shape[1:])
+        return on_host(self.__getitem__, rows, shape, self.dtype)

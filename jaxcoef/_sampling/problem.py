@@ -18,6 +18,8 @@ from .._core.status import Status
 from .._core.transforms import map_rows
 from .._core.workarounds import materialized
 from .._kernels.algebra import Kernel, KernelLike, Point, Scalar, as_kernel
+from .bridges import LEVELS, states
+from .dependence import dependent_parts, replacing_them
 from .laws import Marginal, Uniform, require_marginal
 from .noise import Noise
 from .rows import Row
@@ -26,7 +28,7 @@ Sample = tuple[Float[Array, "T d"], Float[Array, " T"]]
 
 
 class Problem(eqx.Module):
-    """Independent rows `x_t ~ marginal`, `y_t = target(x_t) + noise`, and the kernel to fit with.
+    """Rows `x_t ~ marginal`, `y_t = target(x_t) + noise`, and the kernel to fit with.
 
     Args:
         kernel: a built-in kernel, or any JAX function of two points.
@@ -83,8 +85,8 @@ def require_problem(problem: Any) -> Problem:
 
 def staged(problem: Problem, dtype: np.dtype) -> Problem:
     law: Any = require_problem(problem).marginal
-    while inner := getattr(law, "limit", None) or getattr(law, "base", None):
-        law = inner
+    while law.parts:
+        law = law.parts[0]
     if dtype.itemsize < 8 and hasattr(law, "low") and not checks.is_traced(law):
         low, high = np.asarray(law.low), np.asarray(law.high)
         moved = np.finfo(dtype).eps / 2 * np.maximum(np.abs(low), np.abs(high))
@@ -94,8 +96,8 @@ def staged(problem: Problem, dtype: np.dtype) -> Problem:
 
 def sample_size(name: str, size: Any) -> int:
     size = checks.count(name, size)
-    # Blocks run a little past the last row, and Markov reads 44 bits of the index.
-    limit = min(np.iinfo(jnp.result_type(int)).max - 2**20, 2**44)
+    # Blocks run a little past the last row, and Markov processes read only so many bits.
+    limit = min(np.iinfo(jnp.result_type(int)).max - 2**20, 2**LEVELS - 2**20)
     if size > limit:
         raise ValueError(f"{name} must be at most {limit} in {checks.default_dtype()}, got {size}")
     return size
@@ -125,19 +127,34 @@ def sample(key: Array, problem: Problem, size: int) -> Sample:
 @on_any_mesh
 def _sample(key: Array, problem: Problem, size: int, dtype: np.dtype) -> Sample:
     rows = tile_rows(32 * problem.dim)
-    return map_rows(lambda index: draw(key, problem, index, dtype), jnp.arange(size), rows)
+    return map_rows(lambda tile: draw(key, problem, tile, dtype, len(tile)), jnp.arange(size), rows)
 
 
-@partial(jax.jit, static_argnums=3)
-def draw(key: Array, problem: Problem, indices: Int[Array, " T"], dtype: np.dtype) -> Sample:
-    """The rows of a sample at these indices, which count from 0."""
+@partial(jax.jit, static_argnums=(3, 4))
+def draw(
+    key: Array,
+    problem: Problem,
+    indices: Int[Array, " T"],
+    dtype: np.dtype,
+    span: int | None = None,
+) -> Sample:
+    """The rows of a sample at these indices, which count from 0.
 
-    def one(index: Array) -> tuple[Point, Scalar]:
-        row = Row.of(key, index, dtype)
-        x = materialized(lambda: problem.marginal.draw(row.child(0)), (problem.dim,), dtype)
+    Dependent rows come sooner if they are known to lie within a `span` of rows from the first.
+    """
+    stream = Row.of(key, indices[0], dtype).child(0)
+    hidden = [
+        states(part.bridge(dtype), stream, indices, span)
+        for part in dependent_parts(problem.marginal)
+    ]
+
+    def one(index: Array, hidden: list) -> tuple[Point, Scalar]:
+        row, upcoming = Row.of(key, index, dtype), iter(hidden)
+        marginal = replacing_them(problem.marginal, lambda part: part.given(next(upcoming)))
+        x = materialized(lambda: marginal.draw(row.child(0)), (problem.dim,), dtype)
         y = problem.target(x)
         if problem.noise is not None:
             y += problem.noise.draw(row.child(1), x)
         return x, y
 
-    return jax.vmap(one)(indices)
+    return jax.vmap(one)(indices, hidden)

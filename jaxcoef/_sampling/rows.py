@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, UInt32
 
 from .._core.numerics import sin_pi
@@ -28,13 +29,13 @@ class Row(NamedTuple):
     counter: Words
     # The row's number, from 1. Draws take its dtype.
     t: Float[Array, ""]
+    # What `uniforms` gives, if the rows depend on each other through that.
+    unit: Float[Array, " d"] | None = None
 
     @classmethod
     def of(cls, key: Array, index: Array, dtype: np.dtype) -> "Row":
         stream = _as_key(jnp.resize(jax.random.key_data(key), (2,)))
-        low = index.astype(jnp.uint32)
-        high = (index >> 32).astype(jnp.uint32) if index.itemsize == 8 else jnp.zeros_like(low)
-        return cls(stream, (high, low), (index + 1).astype(dtype)).child(_SALT)
+        return cls(stream, words_of(index), (index + 1).astype(dtype)).child(_SALT)
 
     def child(self, number: Any) -> "Row":
         return self._replace(stream=jax.random.fold_in(self.stream, jnp.uint32(number)))
@@ -57,6 +58,8 @@ class Row(NamedTuple):
         return materialized(compute, (), self.t.dtype)
 
     def uniforms(self, count: int) -> Float[Array, " count"]:
+        if self.unit is not None:
+            return self.unit
         if count == 1:
             return self.child(0).uniform()[None]
         return jax.vmap(lambda i: self.child(i).uniform())(jnp.arange(count))
@@ -68,6 +71,19 @@ class Row(NamedTuple):
     def normal(self) -> Float[Array, ""]:
         exponential, sine = self.polar()
         return jnp.sqrt(2 * exponential) * sine
+
+    def normal_quantile(self) -> Float[Array, ""]:
+        """The normal draw whose probability is `uniform()`. Both tails keep their digits."""
+        high, low = self._bits()
+        is_upper = high >> 31 == 1
+        high, low = (jnp.where(is_upper, ~word, word).astype(self.t.dtype) for word in (high, low))
+        tail = materialized(lambda: inside_unit((high + low * 2.0**-32) * 2.0**-32), (), high.dtype)
+        return jnp.where(is_upper, -1, 1) * ndtri(tail)
+
+
+def words_of(index: Array) -> Words:
+    low = index.astype(jnp.uint32)
+    return (index >> 32).astype(jnp.uint32) if index.itemsize == 8 else jnp.zeros_like(low), low
 
 
 def _as_key(words: UInt32[Array, "2"]) -> Array:

@@ -13,18 +13,22 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from .._core import checks, progress
+from .._core.filters import TIKHONOV, Filter
 from .._core.numerics import fixed_key
 from .._core.status import Status, first_failure, flag
 from .._core.workarounds import scan_unless_single
 from .._kernels.algebra import Kernel
 from .._kernels.operator import Tiled
 from .data import Centres, Data, spread_places
+from .dependence import independent
 from .laws import CubeImage, support
 from .mapped import Mapped
 from .problem import Problem, draw
 from .rows import inside_unit
 
-_STATIC = {"static": True}
+STATIC = {"static": True}
+
+Indices = Int[Array, " n"] | None
 
 
 class Source(abc.ABC):
@@ -42,8 +46,11 @@ class Source(abc.ABC):
         def dtype(self) -> np.dtype: ...
 
     @abc.abstractmethod
-    def rows(self, indices: Int[Array, " n"] | None, size: Array | int) -> Data:
-        """The rows at these indices, or else all of them. The first `size` of those count."""
+    def rows(self, indices: Indices, size: Array | int, span: int | None = None) -> Data:
+        """The rows at these indices, or else all of them. The first `size` of those count.
+
+        With a `span`, the indices are known to lie within so many rows from the first of them.
+        """
 
     @abc.abstractmethod
     def box(self) -> checks.Box | None:
@@ -93,7 +100,8 @@ class Source(abc.ABC):
 
         def block(number: Array) -> Any:
             first = start + number * height
-            return term(self.rows(jnp.minimum(first + jnp.arange(height), stop - 1), stop - first))
+            indices = jnp.minimum(first + jnp.arange(height), stop - 1)
+            return term(self.rows(indices, stop - first, height))
 
         shapes = jax.eval_shape(block, jnp.zeros((), int))
         if not jax.tree.leaves(shapes):
@@ -142,7 +150,7 @@ class Given(Source):
     y: Any
     weights: Any
     size: Any
-    repeats: bool = dataclasses.field(default=False, metadata=_STATIC)
+    repeats: bool = dataclasses.field(default=False, metadata=STATIC)
 
     @property
     def capacity(self) -> int:
@@ -156,7 +164,7 @@ class Given(Source):
     def dtype(self) -> np.dtype:
         return self.x.dtype
 
-    def rows(self, indices: Int[Array, " n"] | None, size: Array | int) -> Data:
+    def rows(self, indices: Indices, size: Array | int, span: int | None = None) -> Data:
         x, y, weights = (_take(array, indices) for array in (self.x, self.y, self.weights))
         return Data(x, y.reshape(len(x), -1), weights, size, self.repeats)
 
@@ -207,16 +215,17 @@ class Drawn(Source):
 
     key: Any
     problem: Problem
-    capacity: int = dataclasses.field(metadata=_STATIC)
-    dtype: np.dtype = dataclasses.field(metadata=_STATIC)
+    capacity: int = dataclasses.field(metadata=STATIC)
+    dtype: np.dtype = dataclasses.field(metadata=STATIC)
 
     @property
     def dim(self) -> int:
         return self.problem.dim
 
-    def rows(self, indices: Int[Array, " n"] | None, size: Array | int) -> Data:
-        indices = jnp.arange(self.capacity) if indices is None else indices
-        x, y = draw(self.key, self.problem, indices, self.dtype)
+    def rows(self, indices: Indices, size: Array | int, span: int | None = None) -> Data:
+        if indices is None:
+            indices, span = jnp.arange(self.capacity), self.capacity
+        x, y = draw(self.key, self.problem, indices, self.dtype, span)
         return Data(x, y[:, None], None, size)
 
     def box(self) -> checks.Box | None:
@@ -245,7 +254,8 @@ class Drawn(Source):
         # For any size: early rows, where a drift is strong, and late ones.
         steps = np.linspace(1, size, count) if size else np.geomspace(1, 2**20, count)
         indices = np.arange(count) + steps.astype(int) - 1
-        return Drawn(fixed_key(), self.problem, 0, self.dtype).rows(jnp.asarray(indices), count)
+        source = Drawn(fixed_key(), independent(self.problem), 0, self.dtype)
+        return source.rows(jnp.asarray(indices), count)
 
     @property
     def is_traced(self) -> bool:
@@ -253,7 +263,7 @@ class Drawn(Source):
 
     def held(self) -> Given:
         """The same rows, drawn once."""
-        x, y = draw(self.key, self.problem, jnp.arange(self.capacity), self.dtype)
+        x, y = draw(self.key, self.problem, jnp.arange(self.capacity), self.dtype, self.capacity)
         return Given(x, y, None, self.capacity)
 
 
@@ -267,14 +277,24 @@ class Sample(NamedTuple):
     sums: Any = None
     # Whether the caller will read the coefficients, and not only the fitted functions.
     wants_coef: bool = False
-    # What was done to each block before it was summed, and so is done to the whole too.
-    view: Callable[[Data], Data] = lambda data: data
     # Without these, the rows are the centres.
     centres: Centres | None = None
+    filter: Filter = TIKHONOV
+    # Whether loops over its rows must have the fixed length that reverse mode needs.
+    reversible: bool = True
+    # The extras of an earlier fit of these rows, whose choices this one must repeat.
+    known: Any = None
 
     def whole(self) -> Data:
         """All the rows at once. There may be more than `size`, so that sizes share a program."""
-        return self.view(self.source.rows(None, self.size))
+        return self.source.rows(None, self.size)
+
+    def total(self, term: Callable[[Data], Any], height: int) -> Any:
+        return self.source.total(term, height, 0, self.size, self.reversible)
+
+    def of_rows(self, source: Source, size: Any) -> "Sample":
+        """Another sample, to be fitted in the same way. It has no sums yet."""
+        return self._replace(source=source, size=jnp.asarray(size), sums=None)
 
     def gram(self, data: Data) -> Tiled:
         """The kernel between these rows and the centres."""

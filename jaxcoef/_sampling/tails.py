@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.numerics import fixed_key
+from .dependence import independent
 from .problem import Problem, draw, staged
 
 _DRAWS = 2**18
@@ -27,5 +28,5 @@ def has_finite_variance(problem: Problem, dtype: np.dtype, power: int = 1) -> bo
 
 @partial(jax.jit, static_argnums=1)
 def _noise_sizes(problem: Problem, dtype: np.dtype) -> jax.Array:
-    x, y = draw(fixed_key(), problem, jnp.arange(_DRAWS), dtype)
+    x, y = draw(fixed_key(), independent(problem), jnp.arange(_DRAWS), dtype)
     return jnp.abs(y - jax.vmap(problem.target)(x))

@@ -15,14 +15,20 @@ def admit(solver: Solver, job: Job, obstacle: str = "") -> Solver:
     """The solver, unless the job would exceed the memory or take hours."""
     if job.nodes:
         what = f"the error of {job.lams} values of lam at {job.nodes} nodes"
-        hardware.require_memory(job.result_bytes, what, "pass lam in parts, or lower the nodes")
+        hardware.require_memory(
+            job.result_bytes - job.held, what, "pass lam in parts, or lower the nodes"
+        )
     # The estimates would take longer than so small a fit.
-    if max(job.size, job.columns) <= 1024 and job.replicates == job.outputs == 1:
+    if (
+        max(job.size, job.columns) <= 1024
+        and job.replicates == job.outputs == 1
+        and job.held < 2**28
+    ):
         return solver
     what, remedy = f"{solver.name} at size {job.size}", obstacle or _linear_time(job.dim)
     if job.power == 2:
         remedy = "choose fewer centres" if job.centres else f"{remedy}; {_NYSTROM}"
-    hours = job.replicates * solver.seconds(job) / 3600
+    hours = job.replicates * job.solves * solver.seconds(job) / 3600
     if hours > solver.hours_allowed:
         raise ValueError(
             f"{what} would take about {hours:.3g} hours; {remedy}. "
@@ -30,7 +36,7 @@ def admit(solver: Solver, job: Job, obstacle: str = "") -> Solver:
         )
     if _TILED.memory(job) + job.result_bytes < hardware.memory():
         remedy = f"Krylov(store=False) holds no matrix; {remedy}"
-    hardware.require_memory(solver.memory(job) + job.result_bytes, what, remedy)
+    hardware.require_memory(solver.memory(job) + job.result_bytes, what, solver.remedy or remedy)
     return solver
 
 

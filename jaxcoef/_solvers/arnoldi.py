@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._core import progress
+from .._core.filters import Filter
 from .._core.numerics import matmul, nonzero
 from .._core.workarounds import any_in_batch, product_after_loop
 from .._kernels.operator import Vector
@@ -42,24 +43,29 @@ def arnoldi(
     b: Vector,
     lam: Lams,
     threshold: Lams,
-    count: int,
+    filter: Filter,
     max_steps: int,
     stride: int,
     squared: bool = False,
 ) -> tuple[Float[Array, "count lams T"], Bool[Array, " lams"]]:
-    """`(B + lam)^-k b` for `k = 1, ..., count`, and whether each `lam` converged.
+    """The filter's rows for `N = B`, and whether each `lam` converged.
 
-    `b` has the length 1 or 0, and `B` a norm of at most 1. If `squared`, the powers are
-    `(B**2 + lam)^-k B b`. The rest is as in `golub_kahan`.
+    `b` has the length 1 or 0, and `B` a norm of at most 1. If `squared`, they are those
+    for `N = B**2`, applied to `B b`. The rest is as in `golub_kahan`.
     """
-    shift = lax.complex(0 * lam, jnp.sqrt(lam)) if squared else lam
+    shift, pole = (
+        lax.complex(0 * v, jnp.sqrt(v)) if squared else v for v in (lam, filter.pole(lam))
+    )
 
     def small_powers(s: _State) -> Array:
-        powers = [jnp.zeros_like(lam, shape=(len(lam), len(s.basis))).at[:, 0].set(1)]
-        for order in range(count):
-            z = _shifted_solve(s.columns, s.steps, shift, powers[-1].astype(shift.dtype))
-            powers.append(-z.imag / shift.imag[:, None] if squared and order else z.real)
-        return jnp.stack(powers[1:])
+        def shifted(values: Array) -> Array:
+            return _shifted_solve(s.columns, s.steps, pole, values.astype(pole.dtype))
+
+        def solve(t: Array) -> Array:
+            return -shifted(t).imag / pole.imag[:, None] if squared else shifted(t)
+
+        first = jnp.zeros_like(lam, shape=(len(lam), len(s.basis))).at[:, 0].set(1)
+        return filter.rows(shifted(first).real, solve, lam)
 
     def step(_: int, s: _State) -> _State:
         progress.report_digits(s.residual, threshold)

@@ -41,7 +41,7 @@ _SLOW_REPLICATE_SECONDS, _SLOW_FIT_SECONDS, _MUCH_SLOWER, _HOPELESS = 0.2, 5.0, 
 # An exact replicate this quick is better than building and compiling a finer grid.
 _QUICK_SECONDS = 0.1
 # Beyond this size a dense factorization takes longer than five other fits.
-_LARGEST_FACTORIZED = 4096
+LARGEST_FACTORIZED = 4096
 _MOST_FEATURES = 1024
 _KRYLOV, _DENSE, _LOW_RANK = Krylov(), Dense(), LowRank()
 
@@ -160,7 +160,7 @@ class AutoSolver:
     def factorizes(self) -> bool:
         """Whether a dense factorization, which gives leave-one-out, is in order."""
         side = min(self.job.size, self.job.columns)
-        return side <= _LARGEST_FACTORIZED or isinstance(self.asked, Dense)
+        return side <= LARGEST_FACTORIZED or isinstance(self.asked, Dense)
 
     def _linear(self) -> Solver | None:
         job, asked = self.job, self.asked
@@ -187,7 +187,7 @@ class AutoSolver:
             return job.size > (_SMALL_STUDY_ON_A_LINE if job.dim == 1 else _SMALL_STUDY)
         if job.size <= _SMALL_CALL or np.isnan(job.smallest_lam) or checks.is_traced(self.kernel):
             return False
-        seconds = job.replicates * _KRYLOV.seconds(job)
+        seconds = job.replicates * job.solves * _KRYLOV.seconds(job)
         return seconds > _SET_UP_SECONDS.get(job.dim, np.inf) and not self._features_pay()
 
     def _features_pay(self) -> bool:
@@ -245,8 +245,8 @@ class AutoSolver:
             is_factorized = job.needs_modes and job.size <= _SMALL_CALL
             return job.tol > 0 and exact.seconds(job) > slow and not is_factorized
         is_concrete = not (np.isnan(job.smallest_lam) or checks.is_traced(self.kernel))
-        is_slow = job.size > _SMALL_CALL and job.replicates * exact.seconds(job) > _SLOW_FIT_SECONDS
-        return is_concrete and is_slow
+        seconds = job.replicates * job.solves * exact.seconds(job)
+        return is_concrete and job.size > _SMALL_CALL and seconds > _SLOW_FIT_SECONDS
 
     @functools.cached_property
     def _box(self) -> checks.Box | None:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import numpy as np
+from jaxtyping import Array, Float
 
 from .._core import checks, hardware
 from .._core.status import Status, first_failure, flag
@@ -14,6 +15,7 @@ from .._sampling.data import Data
 from .._sampling.source import Sample, Source
 from .derivative import Lams
 from .fits import Fit
+from .series import Series
 
 # Long enough to fill a GPU, and short enough that idle lanes cost far less than a compilation.
 _BATCH_SECONDS = 0.25
@@ -44,6 +46,9 @@ class Job(NamedTuple):
     centres: int = 0
     # The devices that one fit may spread its rows over.
     devices: int = 1
+    # The solves that the estimator makes of one sample, and the bytes that it holds beside them.
+    solves: float = 1
+    held: float = 0
 
     @classmethod
     def of(cls, size: int, dim: int, dtype: np.dtype, lam: Any, **others: Any) -> "Job":
@@ -51,9 +56,8 @@ class Job(NamedTuple):
         return cls(int(size), dim, dtype, smallest, lams=np.size(lam), **others)
 
     def at(self, size: int, lams: np.ndarray) -> "Job":
-        """The same job at one of a study's sizes."""
-        centres = min(self.centres, int(size))
-        return self._replace(size=int(size), smallest_lam=float(lams.min()), centres=centres)
+        """The job at one of a study's sizes, before its estimator has made it its own."""
+        return self._replace(size=int(size), smallest_lam=float(lams.min()), solves=1, held=0)
 
     @property
     def columns(self) -> int:
@@ -70,7 +74,7 @@ class Job(NamedTuple):
     def result_bytes(self) -> float:
         """The fits at the nodes; or else the data and the coefficients, and a copy of each."""
         given = 2.0 * self.columns * (self.dim + self.outputs * (1 + self.lams))
-        return (float(self.nodes) * self.lams or given) * self.dtype.itemsize
+        return (float(self.nodes) * self.lams or given) * self.dtype.itemsize + self.held
 
     @property
     def seconds_over_centres(self) -> float:
@@ -91,8 +95,10 @@ class Solver(eqx.Module):
 
     # Whether it reads a sample only in blocks, and so in constant memory.
     streams: ClassVar[bool] = False
-    # Whether it heeds `sample.centres`, and whether it spreads one fit over a mesh of devices.
+    # Whether it heeds `sample.centres`, and `sample.filter`.
     takes_centres: ClassVar[bool] = False
+    takes_filters: ClassVar[bool] = False
+    # Whether it spreads one fit over a mesh of devices.
     spreads: ClassVar[bool] = False
 
     @abc.abstractmethod
@@ -117,7 +123,7 @@ class Solver(eqx.Module):
         here = hardware.current()
         affordable = here.memory / 4 / (self.memory(job) + job.result_bytes)
         return hardware.power_of_two(
-            min(affordable, _BATCH_SECONDS / self.seconds(job), here.lanes)
+            min(affordable, _BATCH_SECONDS / (job.solves * self.seconds(job)), here.lanes)
         )
 
     @property
@@ -127,6 +133,15 @@ class Solver(eqx.Module):
     @property
     def hours_allowed(self) -> float:
         return np.inf
+
+    @property
+    def remedy(self) -> str:
+        """The way on when a job is too large for it, if another solver is none."""
+        return ""
+
+    def for_one_lam(self) -> "Solver":
+        """What serves the many trial fits of a search, each of which has one `lam`."""
+        return self
 
     # The rest serves solvers that stream or approximate.
 
@@ -150,6 +165,10 @@ class Solver(eqx.Module):
         """The rows in a block, when this many samples are read at once."""
         return 1
 
+    def directions(self, sample: Sample) -> "Directions | None":
+        """The singular functions of the sample's matrix, if its sums give them exactly."""
+        return None
+
     def covers(self, points: Points) -> Any:
         """Whether its box holds all these points."""
         return True
@@ -171,6 +190,17 @@ class Solver(eqx.Module):
     def approximation(self) -> "Approximation | None":
         """After `set_up`."""
         return None
+
+
+class Directions(NamedTuple):
+    """`K / T` is `left(x) @ right(u).T / T`. The left ones have these mean squares, by the rows'
+    weights, and the right ones are orthonormal."""
+
+    squares: Float[Array, " rank"]
+    left: Series
+    right: Series
+    # The weighted means of `y` times the left ones.
+    cross: Float[Array, "outputs rank"]
 
 
 class Approximation(eqx.Module):

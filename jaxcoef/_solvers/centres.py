@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._core import hardware
+from .._core.filters import Filter
 from .._core.numerics import matmul, nonzero
 from .._core.workarounds import any_in_batch, materialized, one_at_a_time_on_cpu
 from .._kernels.algebra import Adjoint, Kernel
@@ -74,13 +75,13 @@ class Design(NamedTuple):
         return lax.cond(any_in_batch(~is_enough), lambda: self.refined(plain), lambda: plain)
 
     def plain_factors(self) -> Factors:
-        normal, cross = self._moments(None)
+        normal, cross = self.moments(None)
         squares, vectors = eigh(normal)
         spectrum = Spectrum(jnp.maximum(squares, 0), vectors.T)
         return Factors(spectrum, matmul(cross, vectors), jnp.sqrt(jnp.trace(normal)))
 
     def refined(self, plain: Factors) -> Factors:
-        normal, cross = self._moments(plain.spectrum.vectors)
+        normal, cross = self.moments(plain.spectrum.vectors)
         lengths = nonzero(jnp.sqrt(jnp.diag(normal)))[None]
         squares, vectors = eigh(normal / lengths / lengths.T)
         sizes = jnp.sqrt(jnp.where(squares > jnp.finfo(squares.dtype).eps, squares, 0))[None]
@@ -91,7 +92,7 @@ class Design(NamedTuple):
         spectrum = Spectrum(s**2, matmul(vt, plain.spectrum.vectors))
         return Factors(spectrum, matmul(y, u) * s[None], plain.norm)
 
-    def _moments(self, turn: Array | None) -> tuple[Array, Array]:
+    def moments(self, turn: Array | None) -> tuple[Array, Array]:
         """`N` and `A' sqrt(weights) y`. XLA has no symmetric product, so half of `N` is summed
         in panels, and mirrored."""
         count = min(max(len(self.centres.points) // 128, 1), 6)
@@ -129,9 +130,9 @@ class _CentresRidge(System):
 
         return columns * self.design.total(term, True)
 
-    def powers(self, lam: Lams, count: int) -> Powers:
+    def powers(self, lam: Lams, filter: Filter) -> Powers:
         spectrum, cross, _ = self.factors
-        return spectrum.powers(cross, lam, count), self.factors.status(lam)
+        return spectrum.powers(cross, lam, filter), self.factors.status(lam)
 
     def inverse(self, values: Path, lam: Lams) -> Path:
         return self.factors.spectrum.inverse(values, lam)
@@ -142,6 +143,7 @@ class OnCentres(Solver):
 
     streams: ClassVar[bool] = True
     takes_centres: ClassVar[bool] = True
+    takes_filters: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
@@ -153,7 +155,7 @@ class OnCentres(Solver):
     def solve(self, sample: Sample, lams: Lams) -> Fit:
         design = Design.of(sample)
         factors = Design.factors(*lax.stop_gradient((design, lams)))
-        t, status = solve(_CentresRidge(design, factors), lams)
+        t, status = solve(_CentresRidge(design, factors), lams, sample.filter)
         coef = t * design.columns[None, None]
         return OverCentres(sample.kernel, design.centres.points, coef, status)
 

@@ -10,6 +10,7 @@ from jax import lax
 from jax.scipy.linalg import lu_factor, lu_solve
 from jaxtyping import Array, Float
 
+from .._core.filters import Filter
 from .._core.numerics import einsum, matmul, poison
 from .._core.workarounds import any_in_batch, one_at_a_time_on_cpu
 from .._kernels.algebra import Kernel
@@ -19,6 +20,7 @@ from .._sampling.source import Sample
 from .base import Solver
 from .derivative import Lams, Path, Powers
 from .fits import Fit, OverCentres
+from .krylov import Krylov
 from .ridge import KernelRidgeSystem, Ridge, effective_lam
 from .skeleton import is_harmless, skeleton
 from .spectrum import Spectrum, row_products
@@ -45,19 +47,24 @@ class Dense(Solver):
     """
 
     takes_centres: ClassVar[bool] = True
+    takes_filters: ClassVar[bool] = True
 
     def solve(self, sample: Sample, lams: Lams) -> Fit:
         data = sample.whole()
         gram, terms = sample.gram(data), Ridge.terms(data, sample.centres)
         if (side := min(len(gram.x), len(gram.u))) < _RANK_PAYS:
-            return DenseRidge(gram.stored(), *terms).fit(gram, lams)
+            return DenseRidge(gram.stored(), *terms).fit(gram, lams, sample.filter)
         fixed = lax.stop_gradient(gram)
-        return _ThinOrDense(gram, *terms, *skeleton(fixed, fixed, side // 8)).fit(gram, lams)
+        system = _ThinOrDense(gram, *terms, *skeleton(fixed, fixed, side // 8))
+        return system.fit(gram, lams, sample.filter)
 
     def kernel_ridge(self, sample: Sample, lams: Lams) -> Fit:
         data = sample.whole()
         gram = sample.gram(data)
         return _DenseKernelRidge(gram.stored(), *KernelRidgeSystem.terms(data)).fit(gram, lams)
+
+    def for_one_lam(self) -> Solver:
+        return Krylov()
 
     def modes(self, clean: Sample, noisy: Sample) -> Modes:
         """For the signal in `clean`, and noise whose variances are the weights of `noisy`."""
@@ -74,9 +81,9 @@ class _BySVD(Ridge):
     def svd(self) -> tuple[Array, Array, Array]:
         """`u, s, vt` of `A`, where `s` may carry signs. It is NaN if `A` is not finite."""
 
-    def powers(self, lam: Lams, count: int) -> Powers:
+    def powers(self, lam: Lams, filter: Filter) -> Powers:
         u, s, vt = self.svd()
-        powers = Spectrum(s**2, vt).powers(matmul(self.weighted_y(), u) * s[None], lam, count)
+        powers = Spectrum(s**2, vt).powers(matmul(self.weighted_y(), u) * s[None], lam, filter)
         return powers, self.status(jnp.linalg.norm(s), lam)
 
     def inverse(self, values: Path, lam: Lams) -> Path:
@@ -129,8 +136,8 @@ class _ThinOrDense(Ridge):
     form: Skeleton
     error: Array
 
-    def powers(self, lam: Lams, count: int) -> Powers:
-        return self._fastest(lam, lambda system: system.powers(lam, count))
+    def powers(self, lam: Lams, filter: Filter) -> Powers:
+        return self._fastest(lam, lambda system: system.powers(lam, filter))
 
     def inverse(self, values: Path, lam: Lams) -> Path:
         return self._fastest(lam, lambda system: system.inverse(values, lam))
@@ -148,8 +155,8 @@ class _ThinOrDense(Ridge):
 class _DenseKernelRidge(KernelRidgeSystem):
     gram: Stored
 
-    def powers(self, lam: Lams, count: int) -> Powers:
-        powers = lu_powers(self._matrix(), self.weighted_y()[None], lam, count)
+    def powers(self, lam: Lams, filter: Filter) -> Powers:
+        powers = lu_powers(self._matrix(), self.weighted_y()[None], lam, filter.count)
         return powers, self.status(self.norm(), effective_lam(lam, self.weighted_y(), powers[0]))
 
     def inverse(self, values: Path, lam: Lams) -> Path:

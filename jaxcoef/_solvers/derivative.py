@@ -6,7 +6,8 @@ Every solver reduces a fit to `M t = b` with `M = N + lam`. Put `t[0] = b` and
     dt[k] = M^-1 (dt[k-1] - dN t[k]) - k t[k+1] dlam,
 
 where the first term leaves `lam` fixed. So a derivative in `lam`, of any order, is one more power
-from the same factorization, and any other derivative is one more linear solve.
+from the same factorization, and any other derivative is one more linear solve. Another filter has
+rows that obey the same rule in `lam`. Its other derivatives take a solve for each of its terms.
 """
 
 import abc
@@ -19,6 +20,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .._core.filters import TIKHONOV, Filter
 from .._core.tangents import is_perturbed, sparse_jvp
 from .._core.transforms import map_lanes
 
@@ -35,8 +37,8 @@ class System(eqx.Module):
         """`b - N t` for this output's `b`, or `-N t` for None."""
 
     @abc.abstractmethod
-    def powers(self, lam: Lams, count: int) -> Powers:
-        """`t[1], ..., t[count]`, and a status."""
+    def powers(self, lam: Lams, filter: Filter) -> Powers:
+        """The filter's rows `t[1], ..., t[count]`, and a status."""
 
     @abc.abstractmethod
     def inverse(self, values: Path, lam: Lams) -> Path:
@@ -46,16 +48,16 @@ class System(eqx.Module):
         return self.inverse(values, lam)
 
 
-def solve(system: System, lam: Lams) -> tuple[Path, Int[Array, " lams"]]:
-    powers, status = _powers(system, lam, 1)
+def solve(system: System, lam: Lams, filter: Filter = TIKHONOV) -> tuple[Path, Int[Array, " lams"]]:
+    powers, status = _powers(system, lam, filter)
     return powers[0], status
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _powers(system: System, lam: Lams, count: int) -> Powers:
+def _powers(system: System, lam: Lams, filter: Filter) -> Powers:
     # Before jax 0.12, a second derivative through a `scan` loses custom rules and sees this body.
     # It then meets the infinite slope of a square root at 0, and gives NaN, not a wrong number.
-    powers, status = lax.stop_gradient(system).powers(lax.stop_gradient(lam), count)
+    powers, status = lax.stop_gradient(system).powers(lax.stop_gradient(lam), filter)
     entries = [
         leaf.ravel()[0]
         for leaf in jax.tree.leaves((system, lam))
@@ -66,36 +68,50 @@ def _powers(system: System, lam: Lams, count: int) -> Powers:
 
 
 @partial(_powers.defjvp, symbolic_zeros=True)
-def _powers_jvp(count: int, primals: tuple, tangents: tuple) -> tuple[Powers, tuple]:
-    (system, lam), (dsystem, dlam) = primals, tangents
-    extended, status = _powers(system, lam, count + is_perturbed(dlam))
+def _powers_jvp(filter: Filter, primals: tuple, tangents: tuple) -> tuple[Powers, tuple]:
+    (system, lam), (dsystem, dlam), count = primals, tangents, filter.count
+    extended, status = _powers(system, lam, filter._replace(count=count + is_perturbed(dlam)))
     powers = extended[:count]
     parts = []
     if is_perturbed(dlam):
         order = jnp.arange(1, count + 1, dtype=lam.dtype).reshape(-1, 1, 1, 1)
         parts.append(-order * extended[1:] * dlam[None, :, None, None])
-    if is_perturbed(dsystem):
+    if is_perturbed(dsystem) and filter.order == 1:
         parts.append(_tangent_at_fixed_lam(system, dsystem, lam, powers))
+    elif is_perturbed(dsystem):
+        by_solves = partial(_by_solves, filter, lam, powers[0])
+        parts.append(sparse_jvp(by_solves, (system,), (dsystem,))[1])
     tangent = sum(parts[1:], parts[0]) if parts else jnp.zeros_like(powers)
     return (powers, status), (tangent, np.zeros(status.shape, jax.dtypes.float0))
 
 
 def _tangent_at_fixed_lam(system: System, dsystem: System, lam: Lams, powers: Array) -> Array:
-    def residuals(system: System, t: Path, with_rhs: bool = False) -> Path:
-        def one(t: Array, output: Array) -> Array:
-            return system.residual(t, output if with_rhs else None)
-
-        outputs = jnp.tile(jnp.arange(t.shape[1]), len(t))
-        return map_lanes(one, t.reshape(len(outputs), -1), outputs).reshape(t.shape)
-
     tangents: list[Array] = []
     for power in powers:
-        source = partial(residuals, t=power, with_rhs=not tangents)
-        tangent = lax.custom_linear_solve(
-            lambda t: lam[:, None, None] * t - residuals(system, t),
-            sum(tangents[-1:], sparse_jvp(source, (system,), (dsystem,))[1]),
-            solve=lambda _, values: system.inverse(values, lam),
-            transpose_solve=lambda _, values: system.inverse_transposed(values, lam),
-        )
-        tangents.append(tangent)
+        source = partial(_residuals, t=power, with_rhs=not tangents)
+        change = sum(tangents[-1:], sparse_jvp(source, (system,), (dsystem,))[1])
+        tangents.append(_linear_solve(system, lam, change))
     return jnp.stack(tangents)
+
+
+def _by_solves(filter: Filter, lam: Lams, like: Path, system: System) -> Array:
+    """The filter's rows, in a form that JAX can differentiate."""
+    solve = partial(_linear_solve, system, filter.pole(lam))
+    return filter.rows(solve(_residuals(system, jnp.zeros_like(like), True)), solve, lam)
+
+
+def _linear_solve(system: System, lam: Lams, values: Path) -> Path:
+    return lax.custom_linear_solve(
+        lambda t: lam[:, None, None] * t - _residuals(system, t),
+        values,
+        solve=lambda _, values: system.inverse(values, lam),
+        transpose_solve=lambda _, values: system.inverse_transposed(values, lam),
+    )
+
+
+def _residuals(system: System, t: Path, with_rhs: bool = False) -> Path:
+    def one(t: Array, output: Array) -> Array:
+        return system.residual(t, output if with_rhs else None)
+
+    outputs = jnp.tile(jnp.arange(t.shape[1]), len(t))
+    return map_lanes(one, t.reshape(len(outputs), -1), outputs).reshape(t.shape)

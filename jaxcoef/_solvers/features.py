@@ -1,5 +1,7 @@
 """Krylov on a kernel's features, for a `lam` that moments cannot resolve."""
 
+from typing import ClassVar
+
 import equinox as eqx
 import jax
 from jax import lax
@@ -22,6 +24,7 @@ from .shortcut import Expanded, OwnFeatures
 class KrylovOnFeatures(Solver):
     """As accurate as `Krylov`, in time and memory linear in `T`."""
 
+    takes_filters: ClassVar[bool] = True
     rank: int = eqx.field(static=True)
     # For a smooth kernel, an expansion that is exact to rounding.
     expansion: Expansion | None = None
@@ -42,7 +45,8 @@ class KrylovOnFeatures(Solver):
                 flag(lams < factors.disturbed_below(2), Status.BELOW_EXPANSION),
             )
         forms = Forms(lax.stop_gradient(gram), None, False, self.rank + 8)
-        fit = KrylovRidge(gram, *KrylovRidge.terms(data), forms).fit(sample.gram(data), lams)
+        system = KrylovRidge(gram, *KrylovRidge.terms(data), forms)
+        fit = system.fit(sample.gram(data), lams, sample.filter)
         weights = einsum("lmt,rt->lmr", fit.coef, gram.right)
         status = first_failure(fit.status, status)
         if not sample.wants_coef and self.expansion is None:

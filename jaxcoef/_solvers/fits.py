@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
 from .._core.hardware import tile_rows
@@ -18,6 +19,12 @@ from .._kernels.pairwise import Points
 from .._sampling.data import Data
 from .._sampling.source import Sample
 from .series import Series, Shortcut, Values
+
+_JOIN: dict[str, Callable[[Array], Array]] = {
+    "nonzero": lambda parts: parts.sum(0),
+    "gap": lambda parts: parts.max(0),
+    "lam": lambda parts: jnp.sort(parts, 0)[(len(parts) - 1) // 2],
+}
 
 
 class Nodes(NamedTuple):
@@ -35,9 +42,16 @@ class Fit(eqx.Module):
     # coefficients, or where those are read, a bound on each output's error.
     coef_size: Any = eqx.field(default=None, kw_only=True)
     bound: Any = eqx.field(default=None, kw_only=True)
+    # What the estimator reports, by name. The last axis is for `lam`, and any others for parts.
+    extras: dict[str, Array] = eqx.field(default_factory=dict, kw_only=True)
 
     @abc.abstractmethod
     def at(self, nodes: Nodes) -> Values: ...
+
+    @property
+    def reported(self) -> dict[str, Array]:
+        """The extras, joined over any parts."""
+        return {name: _JOIN[name](v.reshape(-1, v.shape[-1])) for name, v in self.extras.items()}
 
     def __call__(self, points: Points) -> Float[Array, "lams n *outputs"]:
         values = self.at(Nodes(points)).reshape(len(points), len(self.status), -1).swapaxes(0, 1)
@@ -66,7 +80,7 @@ class OverCentres(Fit):
     ) -> None:
         self.kernel, self.centres, self.series, self.shortcut = kernel, centres, series, shortcut
         self.coef = coef.reshape(len(coef), -1, len(centres))
-        self.coef_size, self.bound = None, bound
+        self.coef_size, self.bound, self.extras = None, bound, {}
         self.status = jnp.zeros(len(coef), jnp.int8) if status is None else status
 
     def at(self, nodes: Nodes) -> Values:
@@ -92,7 +106,7 @@ class InSeries(Fit):
     phi: Series
     weights: Float[Array, "lams outputs rank"]
     # The sum over the centres, for points outside the box of `phi`, if it has one.
-    summed: Any = eqx.field(static=True, default=None)
+    summed: Any = None
 
     def at(self, nodes: Nodes) -> Values:
         if nodes.table is not None:
@@ -104,22 +118,28 @@ class InSeries(Fit):
 
 
 class FromFunction(Fit):
-    """A user's function of a batch of points, which may hold `row_length` numbers for each."""
+    """A function of a batch of points, which may hold `row_length` numbers for each."""
 
-    predict: Any = eqx.field(static=True)
+    values: Partial
     row_length: int = eqx.field(static=True)
 
-    def at(self, nodes: Nodes) -> Values:
-        def tile(x: Points) -> Values:
-            values = jnp.asarray(self.predict(x), x.dtype)
-            if values.shape[:2] != (len(self.status), len(x)) or values.ndim > 3:
+    @classmethod
+    def of(cls, predict: Callable[[Points], Any], lams: int, row_length: int) -> "FromFunction":
+        """From a user's function, which gives a row for each `lam`."""
+
+        def values(x: Points) -> Values:
+            rows = jnp.asarray(predict(x), x.dtype)
+            if rows.shape[:2] != (lams, len(x)) or rows.ndim > 3:
                 raise ValueError(
                     "an estimator's predict(points) must have shape (len(lams), len(points)), "
-                    f"here {len(self.status), len(x)}; got {values.shape}"
+                    f"here {lams, len(x)}; got {rows.shape}"
                 )
-            return values.swapaxes(0, 1).reshape(len(x), -1)
+            return rows.swapaxes(0, 1).reshape(len(x), -1)
 
-        return map_rows(tile, nodes.points, tile_rows(self.row_length))
+        return cls(jnp.zeros(lams, jnp.int8), Partial(values), row_length)
+
+    def at(self, nodes: Nodes) -> Values:
+        return map_rows(lambda x: self.values(x), nodes.points, tile_rows(self.row_length))
 
 
 def where_covered(series: Series, x: Points, summed: Callable[[], Values]) -> Values:
@@ -138,4 +158,4 @@ def streamed_sum(
 
         return sample.source.total(term, height, 0, sample.size, True)
 
-    return summed
+    return Partial(summed)

@@ -9,6 +9,7 @@ it lets one pass over `A` give both products of a step.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core import progress
+from .._core.filters import Filter
 from .._core.hardware import on_cpu, power_of_two
 from .._core.numerics import matmul, nonzero
 from .._core.workarounds import any_in_batch, product_after_loop
@@ -48,11 +50,11 @@ def golub_kahan(
     u: Vector,
     lam: Lams,
     threshold: Lams,
-    count: int,
+    filter: Filter,
     max_steps: int,
     stride: int,
 ) -> tuple[Float[Array, "count lams T"], Bool[Array, " lams"]]:
-    """`(A'A + lam)^-k g` for `k = 1, ..., count`, and whether each `lam` converged.
+    """The filter's rows for `N = A'A` and `b = g`, and whether each `lam` converged.
 
     Args:
         there_and_back: the products with `A`, whose norm must be at most 1.
@@ -61,28 +63,28 @@ def golub_kahan(
             least-squares problem rather than its normal equations.
         lam: the shifts.
         threshold: the relative residual at which each `lam` stops.
-        count: the highest power.
+        filter: what to apply.
         max_steps: the most steps.
         stride: the steps between tests for convergence.
     """
-    length = jnp.linalg.norm(g)
+    length, shifts = jnp.linalg.norm(g), filter.shifts(lam)
     diagonal = jnp.where(u.any(), length, 0)
     state = _State(
         steps=jnp.zeros((), jnp.int32),
         basis=jnp.zeros_like(g, shape=(0, len(g))),
         v=g / nonzero(length),
         scaled_u=diagonal * u,
-        triangle=jnp.zeros_like(lam, shape=(0, 3, len(lam))),
-        pending=jnp.zeros_like(lam) + diagonal**2,
-        residual=jnp.ones_like(lam),
+        triangle=jnp.zeros_like(lam, shape=(0, 3, len(shifts))),
+        pending=jnp.zeros_like(shifts) + diagonal**2,
+        residual=jnp.ones_like(shifts),
     )
 
     def is_open(state: _State) -> Bool[Array, " lams"]:
-        return jnp.abs(state.residual) > threshold
+        return jnp.abs(state.residual[-len(lam) :]) > threshold
 
     def advance(state: _State) -> _State:
-        progress.report_digits(state.residual, threshold)
-        return lax.fori_loop(0, stride, lambda _, s: _step(there_and_back, lam, s), state)
+        progress.report_digits(state.residual[-len(lam) :], threshold)
+        return lax.fori_loop(0, stride, lambda _, s: _step(there_and_back, shifts, s), state)
 
     def run(state: _State, capacity: int, *later: int) -> tuple[Array, Array]:
         state = lax.while_loop(
@@ -92,7 +94,7 @@ def golub_kahan(
         )
 
         def finish() -> tuple[Array, Array]:
-            solutions = product_after_loop(_projected_powers(state.triangle, count), state.basis)
+            solutions = product_after_loop(_projected_rows(state, lam, filter), state.basis)
             return length * solutions, ~is_open(state)
 
         if not later:
@@ -158,15 +160,19 @@ def next_direction(vector: Vector, basis: Array, used: Array) -> tuple[Array, ..
     return vector * inverse, length, weights
 
 
-def substitute(pivots: Array, links: Array, values: Array, reverse: bool = False) -> Array:
-    """Solve a bidiagonal system, whose row `i` joins the row before it in turn by `links[i]`."""
+def substitute(
+    pivots: Array, links: Array, steps: Array, values: Array, reverse: bool = False
+) -> Array:
+    """Solve the first `steps` rows of a bidiagonal system. `links[i]` joins `i` to `i + 1`."""
 
-    def row(last: Array, entries: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        pivot, link, value = entries
-        new = (value - link * last) / pivot
-        return new, new
+    def row(done: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        (solution, last), i = state, steps - 1 - done if reverse else done
+        new = (values[i] - links[i if reverse else i - 1] * last) / pivots[i]
+        return solution.at[i].set(jnp.where(done < steps, new, 0)), new
 
-    return lax.scan(row, jnp.zeros_like(values[0]), (pivots, links, values), reverse=reverse)[1]
+    # In a loop of unknown length, a GPU would wait for its host at each row.
+    zero, count = jnp.zeros_like(values), steps if on_cpu() else len(values)
+    return lax.fori_loop(0 * count, count, row, (zero, zero[0]))[0]
 
 
 def _length(vector: Vector) -> tuple[Array, Array]:
@@ -176,13 +182,7 @@ def _length(vector: Vector) -> tuple[Array, Array]:
     return jnp.where(spent, 0, length), jnp.where(spent, 0, 1 / nonzero(length))
 
 
-def _projected_powers(triangle: Array, count: int) -> Float[Array, "count lams capacity"]:
-    diagonal, upper, forward = nonzero(triangle[:, 0]), triangle[:, 1], triangle[:, 2]
-    # The last superdiagonal entry joins a row that the run never made.
-    upper = jnp.where(jnp.roll(triangle[:, 0], -1, 0) == 0, 0, upper).at[-1].set(0)
-
-    powers = [substitute(diagonal, upper, forward, reverse=True)]
-    for _ in range(count - 1):
-        forward = substitute(diagonal, jnp.roll(upper, 1, 0), powers[-1])
-        powers.append(substitute(diagonal, upper, forward, reverse=True))
-    return jnp.stack(powers).swapaxes(1, 2)
+def _projected_rows(s: _State, lam: Lams, filter: Filter) -> Float[Array, "count lams capacity"]:
+    diagonal, upper, forward = s.triangle[..., : len(lam)].swapaxes(0, 1)
+    sweep = partial(substitute, diagonal, upper, s.steps)
+    return filter.rows(sweep(forward, True).T, lambda t: sweep(sweep(t.T), True).T, lam)

@@ -43,6 +43,7 @@ class Krylov(Solver):
     """
 
     takes_centres: ClassVar[bool] = True
+    takes_filters: ClassVar[bool] = True
     spreads: ClassVar[bool] = True
     store: bool | None = eqx.field(static=True)
     max_steps: int | None = eqx.field(static=True)
@@ -58,8 +59,10 @@ class Krylov(Solver):
     def solve(self, sample: Sample, lams: Lams) -> Fit:
         gram, fields = self._prepared(sample)
         if preconditioned.pays(len(gram.x), len(gram.u)):
-            return PreconditionedRidge(*fields, lax.stop_gradient(gram)).fit(gram, lams)
-        return KrylovRidge(*fields).fit(gram, lams)
+            return PreconditionedRidge(*fields, lax.stop_gradient(gram)).fit(
+                gram, lams, sample.filter
+            )
+        return KrylovRidge(*fields).fit(gram, lams, sample.filter)
 
     def kernel_ridge(self, sample: Sample, lams: Lams) -> Fit:
         gram, fields = self._prepared(sample)

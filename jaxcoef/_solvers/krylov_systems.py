@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from .._core import hardware, tolerances
+from .._core.filters import TIKHONOV, Filter
 from .._core.status import first_failure
 from .._core.workarounds import any_in_batch
 from .._kernels.operator import Operator, Stored, Vector
@@ -61,27 +62,28 @@ class Forms(eqx.Module):
 class KrylovRidge(Ridge):
     forms: Forms
 
-    def powers(self, lam: Lams, count: int) -> Powers:
-        return self.forms.fastest(self, lam, 2, lambda system: system._powers(lam, count))
+    def powers(self, lam: Lams, filter: Filter) -> Powers:
+        return self.forms.fastest(self, lam, 2, lambda system: system._powers(lam, filter))
 
     def inverse(self, values: Path, lam: Lams) -> Path:
         return self.forms.fastest(self, lam, 2, lambda system: system._inverse(values, lam))
 
-    def _powers(self, lam: Lams, count: int) -> Powers:
+    def _powers(self, lam: Lams, filter: Filter) -> Powers:
         norm, status = self.divisor(lam)
         rule, runs = _stopping_rule(lam / norm**2, status), len(self.y)
 
         def general(u: Vector) -> tuple[Array, Array]:
-            return self._golub_kahan(norm, self.transposed_times(u) / norm, u, rule, count, runs)
+            return self._golub_kahan(norm, self.transposed_times(u) / norm, u, rule, filter, runs)
 
         def symmetric(u: Vector) -> tuple[Array, Array]:
             stride = self.forms.limits(self.gram, u, runs)[1]
-            return lanczos(lambda v: self.times(v) / norm, u, *rule, count, _LANCZOS_STEPS, stride)
+            return lanczos(lambda v: self.times(v) / norm, u, *rule, filter, _LANCZOS_STEPS, stride)
 
         def column(u: Vector) -> tuple[Array, Array]:
             if not self._may_be_symmetric:
                 return general(u)
-            unsolved = jnp.zeros((count, len(lam), len(u)), u.dtype), jnp.zeros(len(lam), bool)
+            shape = filter.count, len(lam), len(u)
+            unsolved = jnp.zeros(shape, u.dtype), jnp.zeros(len(lam), bool)
             powers, converged = lax.cond(is_skew, lambda: unsolved, lambda: symmetric(u))
             return lax.cond(
                 any_in_batch(~converged), lambda: general(u), lambda: (powers, converged)
@@ -95,7 +97,7 @@ class KrylovRidge(Ridge):
 
         def run(g: Vector, *rule: Lams) -> tuple[Array, Array]:
             unknown = jnp.zeros_like(g, shape=self.weights.shape)
-            return self._golub_kahan(norm, g, unknown, rule, 1, values[..., 0].size)
+            return self._golub_kahan(norm, g, unknown, rule, TIKHONOV, values[..., 0].size)
 
         return by_row(run, values, _stopping_rule(lam / norm**2, status)) / norm**2
 
@@ -113,21 +115,21 @@ class KrylovRidge(Ridge):
         return any_in_batch(~(skew <= 32 * jnp.finfo(norm.dtype).eps * norm))
 
     def _golub_kahan(
-        self, norm: Array, g: Vector, u: Vector, rule: Any, count: int, runs: int
+        self, norm: Array, g: Vector, u: Vector, rule: Any, filter: Filter, runs: int
     ) -> tuple[Array, Array]:
         def there_and_back(v: Vector, offset: Vector) -> tuple[Vector, Vector]:
             p, back = self.there_and_back(v / norm, offset)
             return p, back / norm
 
         (mu, threshold), limits = rule, self.forms.limits(self.gram, g, runs)
-        return golub_kahan(there_and_back, g, u, mu, threshold, count, *limits)
+        return golub_kahan(there_and_back, g, u, mu, threshold, filter, *limits)
 
 
 class KrylovKernelRidge(KernelRidgeSystem):
     forms: Forms
 
-    def powers(self, lam: Lams, count: int) -> Powers:
-        return self.forms.fastest(self, lam, 1, lambda system: system._powers(lam, count))
+    def powers(self, lam: Lams, filter: Filter) -> Powers:
+        return self.forms.fastest(self, lam, 1, lambda system: system._powers(lam, filter))
 
     def inverse(self, values: Path, lam: Lams) -> Path:
         return self.forms.fastest(self, lam, 1, lambda s: s._inverse(s.times, values, lam))
@@ -137,13 +139,13 @@ class KrylovKernelRidge(KernelRidgeSystem):
             self, lam, 1, lambda s: s._inverse(s.transposed_times, values, lam)
         )
 
-    def _powers(self, lam: Lams, count: int) -> Powers:
+    def _powers(self, lam: Lams, filter: Filter) -> Powers:
         norm, status = self.divisor(lam)
         rule, b = _stopping_rule(lam / norm, status), self.weighted_y()
         limits = self.forms.limits(self.gram, b[0], len(b))
 
         def column(u: Vector) -> tuple[Array, Array]:
-            return arnoldi(lambda v: self.times(v) / norm, u, *rule, count, *limits)
+            return arnoldi(lambda v: self.times(v) / norm, u, *rule, filter, *limits)
 
         powers, status = by_output(column, b, status, norm, norm)
         near_pole = self.status(norm, effective_lam(lam, b, powers[0]))
@@ -154,7 +156,7 @@ class KrylovKernelRidge(KernelRidgeSystem):
         limits = self.forms.limits(self.gram, values[0, 0], values[..., 0].size)
 
         def run(g: Vector, mu: Lams, threshold: Lams) -> tuple[Array, Array]:
-            return arnoldi(lambda v: times(v) / norm, g, mu, threshold, 1, *limits)
+            return arnoldi(lambda v: times(v) / norm, g, mu, threshold, TIKHONOV, *limits)
 
         return by_row(run, values, _stopping_rule(lam / norm, status)) / norm
 

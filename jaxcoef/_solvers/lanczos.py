@@ -6,13 +6,15 @@ product where Golub-Kahan takes two, and for most kernels about as many steps ar
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._core.numerics import matmul, nonzero
+from .._core.filters import Filter
+from .._core.numerics import matmul
 from .._core.workarounds import any_in_batch, product_after_loop
 from .._kernels.operator import Vector
 from .derivative import Lams
@@ -37,23 +39,24 @@ def lanczos(
     u: Vector,
     lam: Lams,
     threshold: Lams,
-    count: int,
+    filter: Filter,
     capacity: int,
     stride: int,
 ) -> tuple[Float[Array, "count lams T"], Bool[Array, " lams"]]:
     """What `golub_kahan` gives for `g = A u`, to the same bound on the error."""
-    shift = jnp.sqrt(lam)
-    one = lax.complex(jnp.ones_like(lam), jnp.zeros_like(lam))
+    shift = jnp.sqrt(filter.shifts(lam))
+    one = lax.complex(jnp.ones_like(shift), jnp.zeros_like(shift))
 
     def is_open(state: _State) -> Array:
-        return (state.steps == 0) | (jnp.abs(state.residual) * shift > threshold * state.reach)
+        residual = (jnp.abs(state.residual) * shift)[-len(lam) :]
+        return (state.steps == 0) | (residual > threshold * state.reach)
 
     def step(_: int, s: _State) -> _State:
         basis = s.basis.at[s.steps].set(s.v)
         image = times(s.v)
         diagonal = matmul(image, s.v)
         v, link = next_direction(image, basis, s.steps + 1)[:2]
-        pivot = lax.complex(diagonal + 0 * lam, -shift) - s.carried
+        pivot = lax.complex(diagonal + 0 * shift, -shift) - s.carried
         return _State(
             steps=s.steps + 1,
             basis=basis,
@@ -66,7 +69,7 @@ def lanczos(
 
     basis, factors = (
         jnp.zeros_like(u, shape=(capacity, len(u))),
-        jnp.zeros_like(one, shape=(capacity, 3, len(lam))),
+        jnp.zeros_like(one, shape=(capacity, 3, len(shift))),
     )
     end = lax.while_loop(
         lambda s: (s.steps < capacity) & any_in_batch(is_open(s)),
@@ -74,10 +77,11 @@ def lanczos(
         _State(jnp.zeros((), jnp.int32), basis, u, factors, 0 * one, one, 0 * u[0]),
     )
 
-    pivots, forward = nonzero(end.factors[:, 0]), end.factors[:, 2]
-    links = jnp.where(jnp.arange(capacity)[:, None] < end.steps - 1, end.factors[:, 1], 0)
-    powers = [substitute(pivots, links, forward, reverse=True).real]
-    for _ in range(count - 1):
-        forward = pivots * substitute(pivots, jnp.roll(links, 1, 0), powers[-1] * one[None])
-        powers.append(substitute(pivots, links, forward, reverse=True).imag / shift[None])
-    return product_after_loop(jnp.stack(powers).swapaxes(1, 2), end.basis), ~is_open(end)
+    pivots, links, forward = end.factors[..., : len(lam)].swapaxes(0, 1)
+    sweep = partial(substitute, pivots, links, end.steps)
+
+    def solve(t: Array) -> Array:
+        return sweep(pivots * sweep(t.T.astype(one.dtype)), True).imag.T / shift[: len(lam), None]
+
+    rows = filter.rows(sweep(forward, True).real.T, solve, lam)
+    return product_after_loop(rows, end.basis), ~is_open(end)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core import tolerances
+from .._core.filters import Filter
 from .._core.numerics import einsum, matmul, nonzero, underflow
 from .._core.status import Status, first_failure, flag
 from .dense import lu_powers
@@ -26,19 +27,25 @@ class Moments(System):
             self.left, matmul(self.right, t)
         )
 
-    def powers(self, lam: Lams, count: int) -> Powers:
+    def powers(self, lam: Lams, filter: Filter) -> Powers:
         eigenvalues, root, inverse_root, null = self.diagonalize()
-        lams = lam[:, None, None]
-        rotated, path = matmul(self.cross, root)[None], [self.cross[None]]
-        for _ in range(count):
-            rotated = rotated * tikhonov(eigenvalues, lam[:, None])
-            # The part that H annihilates adds nothing to the function, but shows in coefficients.
-            # It follows from the equation itself, which cancels too much to use for the rest.
-            unseen = (path[-1] - matmul(matmul(rotated, root.T), self.left)) / lams
-            path.append(matmul(rotated, inverse_root.T) + matmul(unseen, null))
+        pole = filter.pole(lam)[:, None, None]
+        gains = tikhonov(eigenvalues, pole[..., 0])
+
+        # The part that H annihilates adds nothing to the function, but shows in coefficients.
+        # It follows from the equation itself, which cancels too much to use for the rest.
+        def solve(parts: Array) -> Array:
+            rotated, fitted, given = parts.swapaxes(0, 1)
+            return jnp.stack([rotated * gains, fitted / pole + rotated * gains, given / pole], 1)
+
+        b = jnp.stack([matmul(self.cross, root), 0 * self.cross, self.cross])
+        rows = filter.rows(solve(b[None] + 0 * pole[..., None]), solve, lam)
+        rotated, fitted, given = jnp.moveaxis(rows, 2, 0)
+        unseen = given - matmul(matmul(fitted, root.T), self.left) / pole[None]
+        powers = matmul(rotated, inverse_root.T) + matmul(unseen, null)
         scale = matmul(jnp.diag(self.left), jnp.diag(self.right))
         finite = jnp.isfinite(self.cross).all() & ~jnp.isnan(eigenvalues).any()
-        return jnp.stack(path[1:]), _status(lam, scale, finite, Status.BELOW_EXPANSION)
+        return powers, _status(lam, scale, finite, Status.BELOW_EXPANSION)
 
     def inverse(self, values: Path, lam: Lams) -> Path:
         return (values - matmul(self._woodbury(values, lam), self.left)) / lam[:, None, None]
@@ -77,8 +84,8 @@ class MixedMoments(System):
     def residual(self, t: Float[Array, " rank"], output: Array | None) -> Float[Array, " rank"]:
         return (0 if output is None else self.cross[output]) - matmul(self.mixed, t)
 
-    def powers(self, lam: Lams, count: int) -> Powers:
-        powers = lu_powers(self.mixed, self.cross[None], lam, count)
+    def powers(self, lam: Lams, filter: Filter) -> Powers:
+        powers = lu_powers(self.mixed, self.cross[None], lam, filter.count)
         scale = jnp.sqrt(jnp.abs(self.mixed * self.mixed.T).sum())
         lam = effective_lam(lam, self.cross, powers[0])
         return powers, _status(lam, scale, jnp.isfinite(self.cross).all(), Status.BELOW_PRECISION)

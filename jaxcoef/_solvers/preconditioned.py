@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from .._core import hardware, tolerances
+from .._core.filters import TIKHONOV, Filter
 from .._core.numerics import nonzero, norm
 from .._core.transforms import map_rows
 from .._core.workarounds import any_in_batch
@@ -49,7 +50,7 @@ def likely_passes(job: Job) -> float | None:
 def numbers(job: Job) -> float:
     """Roughly those that the sketch, the subspace and the residuals hold."""
     rank, lanes = sketch_rank(job.size, job.columns, job.dtype), min(job.outputs, LANES)
-    directions = width(2 * job.lams, lanes)
+    directions = width(Filter(count=2), job.lams, lanes)
     subspace = 2 * directions * most_passes(job.size, job.columns, directions, job.dtype)
     by_centre = 2 * rank + subspace + 8 * job.lams * lanes
     return 128.0 * rank**2 + 2 * rank * job.size + by_centre * job.columns
@@ -59,18 +60,20 @@ class PreconditionedRidge(KrylovRidge):
     # What the sketch reads, whichever form `gram` takes.
     tiled: Tiled
 
-    def _powers(self, lam: Lams, count: int) -> Powers:
+    def _powers(self, lam: Lams, filter: Filter) -> Powers:
         def by_blocks() -> tuple[Powers, Array]:
             g = self.gram.transposed_times(self.y.T * self.weights[:, None]) * self.columns[:, None]
             # An error in `t` moves any prediction by about `|A|` times itself, at most.
-            powers, converged, size = self._run(g.T[None], 3 * norm(self.weighted_y()), lam, count)
+            powers, converged, size = self._run(g.T[None], 3 * norm(self.weighted_y()), lam, filter)
             return (powers, self.status(size, lam)), converged
 
-        return self._or_plainly(by_blocks, partial(KrylovRidge._powers, self, lam, count), lam)
+        return self._or_plainly(by_blocks, partial(KrylovRidge._powers, self, lam, filter), lam)
 
     def _inverse(self, values: Path, lam: Lams) -> Path:
         def by_blocks() -> tuple[Path, Array]:
-            powers, converged, _ = self._run(values, jnp.full_like(self.y[:, 0], jnp.inf), lam, 1)
+            powers, converged, _ = self._run(
+                values, jnp.full_like(self.y[:, 0], jnp.inf), lam, TIKHONOV
+            )
             return powers[0], converged
 
         return self._or_plainly(by_blocks, partial(KrylovRidge._inverse, self, values, lam), lam)
@@ -85,10 +88,10 @@ class PreconditionedRidge(KrylovRidge):
         found, converged = lax.cond(any_in_batch(~survives_squaring(mu)), lambda: failed, by_blocks)
         return lax.cond(any_in_batch(~converged), plainly, lambda: found)
 
-    def _run(self, g: Path, scales: Array, lam: Lams, count: int) -> tuple[Array, ...]:
+    def _run(self, g: Path, scales: Array, lam: Lams, filter: Filter) -> tuple[Array, ...]:
         sides = len(self.weights), len(self.columns)
         rough = sketch(self.tiled, self.weights, self.columns, sketch_rank(*sides, g.dtype))
-        passes = most_passes(*sides, width(count * len(lam), g.shape[1]), g.dtype)
+        passes = most_passes(*sides, width(filter, len(lam), g.shape[1]), g.dtype)
         passes, columns = min(passes, self.forms.max_steps), self.columns[:, None] / rough.norm
 
         def times(rows: Rows) -> Rows:
@@ -98,9 +101,9 @@ class PreconditionedRidge(KrylovRidge):
         def few_outputs(group: tuple[Array, Array]) -> tuple[Array, Array]:
             g, lengths = unit_rows(group[0].swapaxes(0, 1))
             scales, mu = group[1] * rough.norm / nonzero(lengths[0]), lam / rough.norm**2
-            powers, converged = galerkin(times, rough.spectrum, g, scales, mu, count, passes)
+            powers, converged = galerkin(times, rough.spectrum, g, scales, mu, filter, passes)
             return jnp.moveaxis(powers * lengths[None, ..., None], 2, 0), converged.T
 
         powers, converged = map_rows(few_outputs, (g.swapaxes(0, 1), scales), LANES)
-        order = 2 + 2 * jnp.arange(count, dtype=lam.dtype).reshape(-1, 1, 1, 1)
+        order = 2 + 2 * jnp.arange(filter.count, dtype=lam.dtype).reshape(-1, 1, 1, 1)
         return jnp.moveaxis(powers, 0, 2) / rough.norm**order, converged, rough.norm

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._core import tolerances
+from .._core.filters import TIKHONOV, Filter
 from .._core.numerics import fixed_key, nonzero, norm, underflow
 from .._core.status import Status, first_failure, flag
 from .._kernels.operator import Operator, Tiled, Vector
@@ -46,8 +47,8 @@ class OnMatrix(System):
         norm = self.norm()
         return nonzero(norm), self.status(norm, lam)
 
-    def fit(self, gram: Tiled, lam: Lams) -> OverCentres:
-        t, status = solve(self, lam)
+    def fit(self, gram: Tiled, lam: Lams, filter: Filter = TIKHONOV) -> OverCentres:
+        t, status = solve(self, lam, filter)
         return OverCentres(gram.kernel, gram.u, t * self.columns[None, None], status)
 
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core import tolerances
+from .._core.filters import Filter
 from .._core.numerics import einsum, matmul
 from .._core.workarounds import one_at_a_time_on_cpu
 from .derivative import Lams, Path
@@ -25,12 +26,10 @@ class Spectrum(NamedTuple):
     squares: Float[Array, " rank"]
     vectors: Float[Array, "rank n"]
 
-    def powers(self, along: Float[Array, "outputs rank"], lam: Lams, count: int) -> Array:
-        """`(N + lam)^-k b` for `k = 1, ..., count`, given `b` along the vectors."""
-        terms = [along[None]]
-        for _ in range(count):
-            terms.append(terms[-1] * tikhonov(self.squares, lam[:, None]))
-        return matmul(jnp.stack(terms[1:]), self.vectors)
+    def powers(self, along: Float[Array, "outputs rank"], lam: Lams, filter: Filter) -> Array:
+        """The filter's rows, given `b` along the vectors."""
+        gains = tikhonov(self.squares, filter.pole(lam)[:, None])
+        return matmul(filter.rows(along[None] * gains, lambda t: t * gains, lam), self.vectors)
 
     def inverse(self, values: Path, lam: Lams) -> Path:
         """Each row at its own `lam`."""

@@ -19,7 +19,7 @@ from .._kernels.algebra import Kernel
 from .._kernels.pairwise import Points
 from .._sampling.data import Data
 from .._sampling.source import Sample, Source
-from .base import Job, Solver, unless_outside
+from .base import Directions, Job, Solver, unless_outside
 from .dense import Modes
 from .derivative import Lams, Path, solve
 from .expansion import Expansion, factorize
@@ -33,6 +33,7 @@ class Streamed(Solver):
     """The fit from a sample's moments, for a kernel `phi(x) @ psi(u)`."""
 
     streams: ClassVar[bool] = True
+    takes_filters: ClassVar[bool] = True
     # The `Factors`, after `set_up`.
     factors: Any = eqx.field(default=None, kw_only=True)
     # What takes over, within the compiled call, at a `lam` that is too small for moments.
@@ -64,9 +65,15 @@ class Streamed(Solver):
         functions = InSeries(jnp.zeros(len(root), jnp.int8), self.factors.phi, root.T[:, None])
         return Modes(functions, squares, matmul(plain.cross[0], root), spread)
 
+    def directions(self, sample: Sample) -> Directions:
+        moments = self.factors.moments(sample.sums.over(sample.size))
+        squares, root, inverse_root, _ = moments.diagonalize()
+        left, right = self.factors.phi.combine(root.T), self.factors.psi.combine(inverse_root.T)
+        return Directions(jnp.maximum(squares, 0), left, right, matmul(moments.cross, root))
+
     def solve(self, sample: Sample, lams: Lams) -> Fit:
         moments = self.factors.moments(sample.sums.over(sample.size))
-        t, status = solve(moments, lams)
+        t, status = solve(moments, lams, sample.filter)
 
         def coef(data: Data) -> Values:
             series = self.factors.psi.combine(t / sample.size.astype(t.dtype))

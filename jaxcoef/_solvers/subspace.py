@@ -13,16 +13,19 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._core import progress, tolerances
+from .._core.filters import Filter
 from .._core.numerics import matmul, nonzero, norm
 from .._core.workarounds import any_in_batch, product_after_loop
 from .derivative import Lams, Path
 from .ridge import probes
-from .spectrum import Spectrum, eigh, row_products, survives_squaring, whitener
+from .spectrum import Spectrum, eigh, row_products, survives_squaring, tikhonov, whitener
 
 Rows = Float[Array, "width n"]
 
 # The most values of lam whose residuals guide a fit.
 _GUIDES = 96
+# A filter's error is a sum of its residuals at all larger lam. This many stand for those.
+_LARGER = 12
 
 
 class _State(NamedTuple):
@@ -37,9 +40,9 @@ class _State(NamedTuple):
     excess: Float[Array, "count lams outputs"]
 
 
-def width(lams: int, outputs: int) -> int:
+def width(filter: Filter, lams: int, outputs: int) -> int:
     """The directions in a pass. On a CPU, eight cost about as much as two."""
-    return min(8 * min(outputs, 4), lams * outputs)
+    return min(8 * min(outputs, 4), filter.count * (lams + _LARGER * (filter.order > 1)) * outputs)
 
 
 def galerkin(
@@ -48,10 +51,10 @@ def galerkin(
     g: Path,
     scales: Float[Array, " outputs"],
     lam: Lams,
-    count: int,
+    filter: Filter,
     passes: int,
 ) -> tuple[Float[Array, "count lams outputs n"], Bool[Array, "lams outputs"]]:
-    """`(N + lam)^-k g` for `k = 1, ..., count`, and whether each converged.
+    """The filter's rows for `b = g`, and whether each converged.
 
     Args:
         times: the products with `N`, which is symmetric and has a norm of about 1 at most.
@@ -59,20 +62,22 @@ def galerkin(
         g: the right sides, for all `lam` or for each, with entries of moderate size.
         scales: the first power's error is small beside these, as well as beside its own length.
         lam: the shifts. If any is too small, no pass is made.
-        count: the highest power.
+        filter: what to apply.
         passes: the most passes.
     """
     outputs, n = g.shape[1:]
     # The solution is smooth in lam, so a long path needs no more directions than a short one.
     is_long = len(lam) > _GUIDES and len(g) == 1
     guides, goal = (jnp.geomspace(lam.min(), lam.max(), _GUIDES), 0.3) if is_long else (lam, 1)
-    shape, directions = (count, len(guides), outputs), width(count * len(lam), outputs)
+    if filter.order > 1:
+        guides = jnp.append(guides, jnp.geomspace(2 * lam.min(), 1e3 * lam.max(), _LARGER))
+    shape, directions = (filter.count, len(guides), outputs), width(filter, len(lam), outputs)
     capacity, threshold = directions * passes, tolerances.SUBSPACE_STOP(lam.dtype) * lam.min()
 
     def step(s: _State) -> _State:
         corrections = spectrum.preconditioned(s.residuals, guides)
         rows = _directions(s.basis, corrections, s.excess / goal, directions)
-        s = _solved(_extended(s, rows, times(rows)), g, scales, guides)
+        s = _solved(_extended(s, rows, times(rows)), g, scales, guides, filter)
         progress.report_digits(s.excess.max() * threshold, threshold)
         return s
 
@@ -90,8 +95,8 @@ def galerkin(
     )
     most = jnp.where(any_in_batch(~survives_squaring(lam)), 0, passes)
     end = lax.while_loop(lambda s: (s.passes < most) & any_in_batch(s.excess > goal), step, start)
-    if is_long:
-        end = _solved(end, g, scales, lam)
+    if guides is not lam:
+        end = _solved(end, g, scales, lam, filter)
     return product_after_loop(end.weights, end.basis), (end.excess <= 1).all(0)
 
 
@@ -123,16 +128,14 @@ def _extended(s: _State, rows: Rows, images: Rows) -> _State:
     return s._replace(passes=s.passes + 1, basis=basis, images=put(s.images, images), small=small)
 
 
-def _solved(s: _State, g: Path, scales: Array, lam: Lams) -> _State:
+def _solved(s: _State, g: Path, scales: Array, lam: Lams, filter: Filter) -> _State:
     squares, vectors = eigh(s.small)
-    along = row_products(g, s.basis)
-    weights = [jnp.broadcast_to(along, (len(lam), *along.shape[1:]))]
-    for _ in s.weights:
-        weights.append(Spectrum(squares, vectors.T).inverse(weights[-1], lam))
-    stacked = jnp.stack(weights[1:])
-    powers = matmul(stacked, s.basis)
-    sides = jnp.concatenate([jnp.broadcast_to(g, powers.shape[1:])[None], powers[:-1]])
-    residuals = sides - matmul(stacked, s.images) - lam[None, :, None, None] * powers
+    along, gains = row_products(g, s.basis), tikhonov(squares, filter.pole(lam)[:, None])
+    rows = filter.rows(matmul(along, vectors) * gains, lambda t: t * gains, lam)
+    stacked = row_products(rows, vectors)
+    # Within the subspace the equations hold, so a residual is what lies outside it.
+    inside = matmul(stacked, s.small).at[0].subtract(along)
+    residuals = (matmul(inside, s.basis) - matmul(stacked, s.images)).at[0].add(g)
 
     # The error is at most the residual over lam.
     lengths, stop = norm(stacked), tolerances.SUBSPACE_STOP(lam.dtype)

@@ -104,9 +104,8 @@ def _read(path: Path, identities: Identities) -> storage.Records:
 
 def _changes(record: storage.Record, wanted: Identity) -> list[str]:
     # The file may hold only some of the columns that its study was run with.
-    stored = record.info["identity"] | identity(
-        sizes=record.sizes, lams=record.lams, names=record.names
-    )
+    lams, names = record.swept
+    stored = record.info["identity"] | identity(sizes=record.sizes, lams=lams, names=names)
     if is_of_release_0_2(stored):
         # That release recorded less, so `sweep` runs some of its replicates again instead.
         stored, wanted = as_of_release_0_2(stored), as_of_release_0_2(wanted)
@@ -130,7 +129,7 @@ def begun_at(path: str | os.PathLike | None) -> Begun | None:
             records = list(storage.read(path).values())
             # Release 0.2 named only the solvers, none of which approximated unasked.
             named = [["moments" if "LowRank" in s else "whole" for s in r.solvers] for r in records]
-            found = records[0].lams[0].tolist(), records[0].info.get("solver kinds", named)
+            found = records[0].swept[0][0].tolist(), records[0].info.get("solver kinds", named)
     found = json.loads(hosts.gather(json.dumps(found))[0])
     return Begun(*found) if found else None
 

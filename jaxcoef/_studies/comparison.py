@@ -14,7 +14,11 @@ from .result import Sweep, as_record, sweep_of
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Mapping[str, Sweep]):
-    """A `Sweep` by name for each of several problems or estimators, on common random numbers."""
+    """A `Sweep` by name for each of several problems or estimators, on common random numbers.
+
+    The arrays that span all of them repeat the one column of a `Selected` estimator for each `lam`.
+    If all are `Selected`, they share no `lam`, and `lams` is NaN.
+    """
 
     arms: dict[str, Sweep]
 
@@ -35,22 +39,28 @@ class Comparison(Mapping[str, Sweep]):
     @property
     def lams(self) -> np.ndarray:
         """Of shape `(sizes, lams)`."""
-        return next(iter(self.values())).lams
+        return self._alike()[0].lams
 
     @property
     def errors(self) -> np.ndarray:
         """Of shape `(arms, replicates, sizes, lams)`."""
-        return np.stack([arm.errors for arm in self.values()])
+        return np.stack([arm.errors for arm in self._alike()])
 
     @property
     def mean(self) -> np.ndarray:
         """Of shape `(arms, sizes, lams)`."""
-        return np.stack([arm.mean for arm in self.values()])
+        return np.stack([arm.mean for arm in self._alike()])
 
     @property
     def stderr(self) -> np.ndarray:
         """The standard error of `mean`."""
-        return np.stack([arm.stderr for arm in self.values()])
+        return np.stack([arm.stderr for arm in self._alike()])
+
+    def _alike(self) -> list[Sweep]:
+        widest = max(self.values(), key=lambda arm: len(arm.names) - ("swept" in arm.info))
+        if "swept" in widest.info:
+            widest = dataclasses.replace(widest, lams=np.nan * widest.lams)
+        return [arm.widened(widest) for arm in self.values()]
 
     def difference(self, first: Any, second: Any, *, of: str | None = None) -> Estimate:
         """The first one's errors less the second's, paired by replicate; or those of an extra."""
@@ -70,6 +80,11 @@ class Comparison(Mapping[str, Sweep]):
         The arguments are those of `Sweep.plot`. An option may be a dict by name, such as
         `color={"a": "red"}`.
         """
+        if (
+            quantile is None
+            and len({arm.about(of, None).finite_variance for arm in self.values()}) > 1
+        ):
+            quantile = 0.5
         arms = {name: arm.about(of, quantile) for name, arm in self.items()}
         return plots.plot_arms(arms, ax, **options)
 
@@ -79,7 +94,7 @@ class Comparison(Mapping[str, Sweep]):
 
     def to_xarray(self) -> Any:
         """`Sweep.to_xarray`, with a further axis `problem`, or `estimator` if only those differ."""
-        return export.stack_xarrays(self.arms)
+        return export.stack_xarrays(dict(zip(self, self._alike(), strict=True)))
 
     def to_csv(self, path: str | os.PathLike) -> None:
         """Write one row for each arm, replicate, size and `lam`."""

@@ -65,7 +65,7 @@ def _best_columns(study: Any, title: str) -> list[list[str]]:
 
 
 def to_csv(studies: Mapping[str, Any], path: str | os.PathLike) -> None:
-    extras = list(next(iter(studies.values())).extras)
+    extras = list(dict.fromkeys(name for study in studies.values() for name in study.extras))
     with atomically(path, "w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(
@@ -85,7 +85,10 @@ def to_csv(studies: Mapping[str, Any], path: str | os.PathLike) -> None:
                 for size, lams in zip(study.sizes.tolist(), study.lams.tolist(), strict=True)
                 for schedule, lam in zip(study.names, lams, strict=True)
             ]
-            arrays = [study.errors, *(study.extras[extra].values for extra in extras)]
+            # An extra that only other arms have is NaN.
+            missing = np.broadcast_to(np.nan, study.errors.shape)
+            arrays = [study.errors]
+            arrays += [study.extras[n].values if n in study.extras else missing for n in extras]
             for replicate in range(study.replicates):
                 values = np.stack([array[replicate].ravel() for array in arrays], 1).tolist()
                 writer.writerows(

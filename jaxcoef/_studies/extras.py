@@ -1,6 +1,6 @@
 """What a sweep records beside the errors, from the `extras` that its user gave."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._fitting.estimators import Estimator
@@ -36,6 +36,15 @@ class Extras(NamedTuple):
     @property
     def estimators(self) -> dict[str, Estimator]:
         return {name: e for name, e in self.named.items() if isinstance(e, Estimator)}
+
+    def require_room_in(self, estimators: Iterable[Estimator]) -> None:
+        if any(e.selects for e in estimators) and not all(
+            e.selects for e in self.estimators.values()
+        ):
+            raise ValueError(
+                "Selected gives one column, which cannot hold an extra estimator's errors; "
+                "compare the two in a dict, as estimator={...}"
+            )
 
     def staged(self, problem: Problem, job: Job) -> list | dict:
         """In the form that they were given in, for the identity of a study."""

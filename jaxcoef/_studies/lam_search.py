@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from .._core import checks, tolerances
+from .._core.function import replaced
 from .._fitting.scale import lam_scale
-from .._sampling.problem import Problem, sample
+from .._sampling.problem import sample
 from . import hosts
 from .grid import Grid, make_grid
 from .plan import Arm, Method, Request, plan
@@ -36,8 +37,8 @@ _MARGIN, _QUICK_SECONDS = 1.5, 30.0
 def limit_scale(key: jax.Array, arm: Arm, dtype: np.dtype) -> float:
     """The scale of `lam` under the limit marginal."""
     with checks.precision(dtype):
-        limit = Problem(arm.problem.kernel, lambda x: x[0], arm.problem.marginal.settled())
-        return float(lam_scale(arm.estimator, limit.kernel, sample(key, limit, 512)[0]))
+        limit = replaced(arm.problem, marginal=arm.problem.marginal.settled(), noise=None)
+        return float(lam_scale(arm.estimator, limit.kernel, *sample(key, limit, 512)))
 
 
 def searched_lams(
@@ -74,7 +75,10 @@ def searched_lams(
     search = _Search(tolerances.SEARCHED_DECADES(dtype), _MARGIN, _QUICK_SECONDS)
     if may_approximate(arms, sizes, 10 ** (scale + np.array(search.ranges[0])), request):
         search = _ON_A_GRID
-    (low, high), *deeper = scale + np.array(search.ranges)
+    ranges = scale + np.array(search.ranges)
+    if least := min(arm.estimator.floor(dtype) for arm in arms):
+        ranges = np.maximum(ranges[:1], scale + np.log10(least))
+    (low, high), *deeper = ranges
     best = best_between(low, high)
     for floor, ceiling in deeper:
         is_low = best < low + search.margin

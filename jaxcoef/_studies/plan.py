@@ -41,10 +41,15 @@ class Method:
         return self.auto.job.dtype
 
     def job(self, size: int, lams: np.ndarray) -> Job:
-        return self.auto.job.at(size, lams)
+        return self.arm.estimator.job(self.auto.job.at(size, lams))
+
+    @property
+    def streams(self) -> bool:
+        return self.arm.estimator.streams_with(self.solver)
 
     def seconds(self, size: int, lams: np.ndarray) -> float:
-        return self.solver.seconds(self.job(size, lams))
+        job = self.job(size, lams)
+        return job.solves * self.solver.seconds(job)
 
     def after_failure(self, size: int, lams: np.ndarray, cause: Status) -> "Method | None":
         with checks.precision(self.dtype):
@@ -120,7 +125,7 @@ def _by_size(
     methods = {}
     for index in np.argsort(-sizes):
         for arm, auto in reversed(options):
-            job = auto.job.at(sizes[index], lams[index])
+            job = arm.estimator.job(auto.job.at(sizes[index], lams[index]))
             with checks.precision(job.dtype):
                 solver = auto.of_kind(kind, job) if (kind := kinds[index]) else auto.choose(job)
             methods[index] = method = Method(arm, auto, solver)

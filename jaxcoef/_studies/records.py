@@ -38,6 +38,12 @@ def defining_parts(
     }
 
 
+def has_variance(arm: Arm, extras: Extras, dtype: np.dtype, power: int = 1) -> bool:
+    """Whether this power of an arm's errors has one."""
+    is_robust = all(each.is_robust for each in (arm.estimator, *extras.estimators.values()))
+    return is_robust or has_finite_variance(arm.problem, dtype, power)
+
+
 def info_of(key: jax.Array, arm: Arm, parts: dict, grid: Grid, extras: Extras) -> dict[str, Any]:
     words, dtype = np.asarray(jax.random.key_data(key)), parts["dtype"]
     if arm.problem.dim == 2:
@@ -56,13 +62,16 @@ def info_of(key: jax.Array, arm: Arm, parts: dict, grid: Grid, extras: Extras) -
         "dtype": dtype.name,
         "device": devices.describe(),
         "versions": {name: importlib.import_module(name).__version__ for name in packages},
-        "squares": {name: has_finite_variance(arm.problem, dtype, 2) for name in squares},
+        **({"swept": [grid.lams.tolist(), grid.names]} if arm.estimator.selects else {}),
+        "squares": {name: has_variance(arm, extras, dtype, 2) for name in squares},
         "identity": identity(key=words, **grid._asdict(), **parts) | EDITION,
     }
 
 
 def record_of(batch: Batch, grid: Grid, finite_variance: bool, info: dict[str, Any]) -> Record:
     outcome = batch.outcome
+    if "swept" in info:
+        grid = Grid(grid.sizes, grid.lams.min(1, keepdims=True), ("",))
     return Record(
         errors=outcome.error.astype(info["dtype"]),
         status=outcome.status.max(0),
@@ -87,10 +96,11 @@ def report_failures(records: Records) -> None:
             failed = record.status == code
             numbers = np.flatnonzero(np.isnan(record.errors[:, failed]).any(1))
             listed = ", ".join(map(str, numbers[:5])) + ", ..." * (len(numbers) > 5)
+            lams = f"lam up to {record.lams[failed].max():.3g}"
+            lams = "some lam of the grid" if "swept" in record.info else lams
             reports.append(
                 f"{place}{len(numbers)} of {len(record.errors)} replicates ({listed}) failed "
-                f"at sizes {record.sizes[failed.any(1)].tolist()} for lam up to "
-                f"{record.lams[failed].max():.3g}: {Status(code).advice}"
+                f"at sizes {record.sizes[failed.any(1)].tolist()} for {lams}: {Status(code).advice}"
             )
         for extra, values in record.extras.items():
             if (lost := (np.isnan(values) > np.isnan(record.errors)).any((0, 2))).any():

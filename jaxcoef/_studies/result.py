@@ -20,7 +20,7 @@ class Sweep(Estimate):
 
     Attributes:
         sizes: of shape `(sizes,)`.
-        lams: of shape `(sizes, lams)`.
+        lams: of shape `(sizes, lams)`. For `Selected`, one column with the median of its choices.
         names: the name of each column's schedule, or "".
         solvers: the solvers that each size used.
         status: of shape `(sizes, lams)`; the `jaxcoef.Status` of a failed replicate, or 0.
@@ -71,9 +71,13 @@ class Sweep(Estimate):
     def at_edge(self) -> np.ndarray:
         """At each size, whether the best of several `lam` is the least or the greatest that was
         served. A better one may lie beyond it, so it is no optimum."""
+        if "swept" in self.info and len(self.names) == 1:
+            swept = np.array(self.info["swept"][0])
+            ends = np.c_[swept.min(1), swept.max(1)]
+            return np.isclose(self.lams, ends, atol=0).any(1) & (np.ptp(swept, axis=1) > 0)
         served = np.where(np.isnan(self.typical), np.nan, self.lams)
         best = served[np.arange(len(self.sizes)), self.best_column]
-        ends = np.fmin.reduce(served, 1), np.fmax.reduce(served, 1)
+        ends = np.array([np.fmin.reduce(served, 1), np.fmax.reduce(served, 1)])
         return (best == ends).any(0) & (np.ptp(self.lams, axis=1) > 0)
 
     @property
@@ -88,18 +92,25 @@ class Sweep(Estimate):
         if name not in self.names:
             raise ValueError(f"schedule must be one of {sorted(set(self.names))}, got {name!r}")
         first = self.names.index(name)
-        kept = slice(first, first + self.names.count(name))
+        return self._columns(slice(first, first + self.names.count(name)))
+
+    def _columns(self, kept: Any) -> "Sweep":
         return dataclasses.replace(
             self,
             values=self.values[..., kept],
             systematic=self.systematic[:, kept],
-            names=self.names[kept],
+            names=tuple(np.array(self.names, object)[kept]),
             extras={name: _columns(extra, kept) for name, extra in self.extras.items()},
             **{
                 f: getattr(self, f)[:, kept]
                 for f in ("lams", "status", "group_means", "refinement", "unresolved")
             },
         )
+
+    def widened(self, like: "Sweep") -> "Sweep":
+        """On the other's grid, where a lone column is repeated."""
+        wide = self if len(self.names) > 1 else self._columns(np.zeros(len(like.names), int))
+        return dataclasses.replace(wide, lams=like.lams, names=like.names)
 
     def about(self, of: str | None, quantile: float | None) -> "Sweep":
         """The same, with an extra in place of the error or a quantile in place of the mean."""
@@ -242,10 +253,15 @@ def sweep_of(record: storage.Record) -> Sweep:
         return Estimate(values, record.finite_variance, systematic=np.zeros_like(systematic))
 
     fields: Any = record._asdict() | {"extras": {n: extra(n, v) for n, v in record.extras.items()}}
+    if "swept" in record.info:
+        # The lower median is one of the choices. A failed replicate's NaN sorts last.
+        choices = np.sort(record.extras["lam"], 0)
+        middle = (np.isfinite(choices).sum(0, keepdims=True) - 1) // 2
+        fields["lams"] = np.take_along_axis(choices, middle, 0)[0].astype(float)
     return Sweep(values=fields.pop("errors"), systematic=systematic, **fields)
 
 
-def _columns(extra: Estimate, kept: slice) -> Estimate:
+def _columns(extra: Estimate, kept: Any) -> Estimate:
     return dataclasses.replace(
         extra, values=extra.values[..., kept], systematic=extra.systematic[:, kept]
     )

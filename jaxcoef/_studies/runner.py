@@ -12,7 +12,7 @@ from .._core import checks
 from .._core.placement import in_threads
 from .._core.status import Status
 from .._montecarlo.crossings import require_slope
-from .._montecarlo.experiment import Experiment, rules_for
+from .._montecarlo.experiment import Experiment, Outcome, rules_for
 from .._montecarlo.measure import by_distinct_names
 from .._solvers.auto import mendable
 from . import devices
@@ -71,12 +71,15 @@ class Runner:
             for arm, batch in self._run(stage, numbers).items():
                 pieces[arm].append((stage.indices, batch))
         batches = [_side_by_side(*zip(*pieces[arm], strict=True)) for arm in sorted(pieces)]
-        errors = (batch.outcome.error for batch in batches[self._own :])
-        others = list(zip(self._extras.estimators, errors, strict=True))
-        return [
-            Batch(o._replace(extras=by_distinct_names([*o.extras.items(), *others])), solver)
-            for o, solver in batches[: self._own]
-        ]
+        others = list(zip(self._extras.estimators, batches[self._own :], strict=True))
+
+        def with_others(own: Outcome) -> Outcome:
+            errors = [
+                (name, np.broadcast_to(b.outcome.error, own.error.shape)) for name, b in others
+            ]
+            return own._replace(extras=by_distinct_names([*own.extras.items(), *errors]))
+
+        return [Batch(with_others(outcome), solver) for outcome, solver in batches[: self._own]]
 
     def _run(self, stage: Stage, numbers: np.ndarray) -> dict[int, Batch]:
         batches = {}
@@ -112,7 +115,7 @@ class Runner:
 
     def _stage(self, methods: dict[int, Method], indices: list[int]) -> Stage:
         sizes, lams = self._grid.sizes[indices], self._grid.lams[indices]
-        streams = all(m.solver.streams and not m.arm.estimator.reads_rows for m in methods.values())
+        streams = all(method.streams for method in methods.values())
         capacity = int((self._grid.sizes if streams else sizes).max())
         jobs = [(m.solver, m.job(capacity, lams)) for m in methods.values()]
         with checks.precision(dtype := jobs[0][1].dtype):
@@ -132,7 +135,7 @@ class Runner:
         self, arm: int, method: Method, sizes: np.ndarray, lams: np.ndarray
     ) -> Experiment:
         problem, solver, dtype = method.arm.problem, method.solver, method.dtype
-        estimator = method.arm.estimator.staged(method.job(sizes.max(), lams))
+        estimator = method.arm.estimator.staged(method.auto.job.at(sizes.max(), lams))
         if (known := (arm, id(solver), dtype)) not in self._experiments:
             rules = jax.device_put(rules_for(problem, solver, dtype))
             self._experiments[known] = Experiment.of(problem, estimator, solver, rules)
@@ -157,8 +160,11 @@ def _group(plans: list[list[Method]], grid: Grid, replicates: int) -> list[tuple
     for index in np.argsort(grid.sizes).tolist():
         for dtype in {plan[index].dtype: None for plan in plans}:
             methods = {arm: p[index] for arm, p in enumerate(plans) if p[index].dtype == dtype}
-            solvers = dtype, *((arm, id(method.solver)) for arm, method in methods.items())
-            alike.setdefault(solvers, (methods, []))[1].append(index)
+            programs = (
+                (arm, id(m.solver), m.arm.estimator.program_at(int(grid.sizes[index])))
+                for arm, m in methods.items()
+            )
+            alike.setdefault((dtype, *programs), (methods, []))[1].append(index)
     return [
         (methods, group)
         for methods, indices in alike.values()
@@ -169,9 +175,7 @@ def _group(plans: list[list[Method]], grid: Grid, replicates: int) -> list[tuple
 def _capacities(methods: list[Method], indices: list[int], grid: Grid, replicates: int) -> list:
     """One pass streams all sizes. Whole samples are padded to a few capacities, chosen to minimize
     the time spent on compiling and on padding together."""
-    if any(method.arm.estimator.reads_rows for method in methods):
-        return [[index] for index in indices]
-    if all(method.solver.streams for method in methods):
+    if all(method.streams for method in methods):
         return [indices]
     # The cheapest grouping of each prefix, and its seconds.
     best: list[tuple[float, list[list[int]]]] = [(0.0, [])]

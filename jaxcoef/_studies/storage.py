@@ -31,6 +31,12 @@ class Record(NamedTuple):
     finite_variance: bool
     info: dict[str, Any]
 
+    @property
+    def swept(self) -> tuple[np.ndarray, tuple[str, ...]]:
+        """`lams` and `names`; or for an estimator that selects, the grid that it chose from."""
+        lams, names = self.info.get("swept", (self.lams, self.names))
+        return np.array(lams), tuple(names)
+
     def first(self, count: int) -> "Record":
         errors = self.errors[:count]
         return self._replace(

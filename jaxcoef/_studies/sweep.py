@@ -15,7 +15,6 @@ from .._core import checks, hardware
 from .._core.placement import without_mesh
 from .._fitting.users_function import as_estimator
 from .._sampling.problem import Problem, require_problem
-from .._sampling.tails import has_finite_variance
 from .._solvers.auto import kind_of
 from .._solvers.base import Solver
 from . import hosts
@@ -27,7 +26,7 @@ from .grid import Grid, Lams, make_grid
 from .identity import differences, identity
 from .lam_search import searched_lams
 from .plan import Arm, Request, plan
-from .records import defining_parts, info_of, record_of, report_failures
+from .records import defining_parts, has_variance, info_of, record_of, report_failures
 from .resuming import kinds_to_keep, require_comparable, require_same_errors, require_tolerance
 from .runner import Batch, Runner
 from .storage import Records
@@ -94,6 +93,7 @@ def sweep(
     estimators = _by_name("estimator", estimator, as_estimator)
     arms, recorded = _arms(problems, estimators), Extras.of(extras, slopes)
     request = Request.of(solver, dtype, tol, any(m.needs_modes for m in recorded.measures.values()))
+    recorded.require_room_in(estimators.values())
     replicates = checks.count("replicates", replicates)
     if rtol is not None:
         rtol = checks.parameter("rtol", rtol, checks.POSITIVE)
@@ -105,7 +105,7 @@ def sweep(
     with checks.precision(dtype), without_mesh(), hosts.one_plan():
         with hosts.together():
             key = _uncommitted(checks.random_key(key))
-            finite = {name: has_finite_variance(arm.problem, dtype) for name, arm in arms.items()}
+            finite = {name: has_variance(arm, recorded, dtype) for name, arm in arms.items()}
             if rtol is not None and not all(finite.values()):
                 raise ValueError(
                     "rtol needs a standard error, and this noise has infinite variance"
@@ -114,7 +114,8 @@ def sweep(
         if lams is None and begun:
             lams = np.array(begun.lams)
         elif lams is None:
-            trial = partial(sweep, key, problems, sizes, estimator=estimators)
+            unselected = {name: each.unselected() for name, each in estimators.items()}
+            trial = partial(sweep, key, problems, sizes, estimator=unselected)
             lams = searched_lams(trial, key, list(arms.values()), sizes, request, max_seconds)
         with hosts.together():
             grid = make_grid(sizes, lams)

@@ -79,7 +79,8 @@ def tune(
     """Minimize `expected_error`, on the same samples throughout.
 
     Each replicate is factorized once, for a scan of the whole range. The minimum is then found on
-    the interpolant in `log(lam)`, which needs no further fit.
+    the interpolant in `log(lam)`, which needs no further fit. `Selected` makes its own choice
+    within the range, so for it the result has the median choice and the mean error.
 
     Args:
         key: as in `sweep`, like `problem`, `replicates`, `solver`, `tol`, `estimator` and `dtype`.
@@ -92,7 +93,10 @@ def tune(
     """
     dtype, size = checks.driver_dtype(dtype), checks.count("size", size)
     noise = require_problem(problem).noise
-    if noise and noise.tail_index is not None and noise.tail_index <= 1:
+    has_no_mean = noise and noise.tail_index is not None and noise.tail_index <= 1
+    if isinstance(estimator, Mapping):
+        raise TypeError("tune takes one estimator; call it once for each")
+    if has_no_mean and not as_estimator(estimator).is_robust:
         raise ValueError(
             "this noise has no mean, so the expected error is infinite; "
             "sweep(...).best_lam minimizes the median error"
@@ -104,8 +108,6 @@ def tune(
                 f"lam_range must be a pair (low, high) with low < high, got {lam_range}"
             )
 
-    if isinstance(estimator, Mapping):
-        raise TypeError("tune takes one estimator; call it once for each")
     if parameters and as_estimator(estimator).kernel_for(problem.kernel) is not problem.kernel:
         raise ValueError("parameters tunes the problem's kernel, which this estimator does not use")
     options = {"solver": solver, "tol": tol, "estimator": estimator}
@@ -114,15 +116,17 @@ def tune(
         def errors(lams: np.ndarray) -> Sweep:
             return sweep(key, problem, [size], lams, replicates, dtype=dtype, **options)
 
-        if lam_range is not None:
-            return _tune_lam(errors, problem, np.log(lam_range))
         arm, request = Arm(problem, as_estimator(estimator)), Request.of(solver, dtype, tol)
-        ends = limit_scale(key, arm, dtype) * np.array(tolerances.TUNED_RANGE(dtype))
+        search = _selected_lam if arm.estimator.selects else _tune_lam
+        if lam_range is not None:
+            return search(errors, problem, np.log(lam_range))
+        ends = np.maximum(tolerances.TUNED_RANGE(dtype), arm.estimator.floor(dtype))
+        ends *= limit_scale(key, arm, dtype)
         if may_approximate([arm], [size], ends, request):
             # A grid that served the whole range would be far finer than the minimum needs.
-            trial = partial(sweep, key, problem, [size], estimator=estimator)
+            trial = partial(sweep, key, problem, [size], estimator=arm.estimator.unselected())
             ends = searched_lams(trial, key, [arm], [size], request, None)[[0, -1]]
-        return _tune_lam(errors, problem, np.log(ends))
+        return search(errors, problem, np.log(ends))
 
     with checks.precision(dtype), without_mesh(), hosts.one_plan():
         tuned = best_lam(problem)
@@ -139,23 +143,40 @@ def tune(
     return tuned
 
 
-def _tune_lam(errors: Callable[[np.ndarray], Sweep], problem: Problem, log_range: Any) -> Tuned:
+def _scan(errors: Callable[[np.ndarray], Sweep], logs: np.ndarray) -> Sweep:
+    if not (study := errors(np.exp(logs))).ok.all():
+        raise ValueError("some fits failed in lam_range; raise its lower end")
+    return study
+
+
+def _selected_lam(errors: Callable[[np.ndarray], Sweep], problem: Problem, log_range: Any) -> Tuned:
+    low, high = log_range
+    logs = np.linspace(low, high, round(4 * (high - low) / np.log(10)) + 2)
+    study = _scan(errors, logs)
+    lam, error, stderr = study.lams.item(), study.mean.item(), study.stderr.item()
+    at_edge = study.at_edge.item()
+    return Tuned(lam, error, np.nan, stderr, at_edge, problem, History(*np.array([[lam], [error]])))
+
+
+def _tune_lam(
+    errors: Callable[[np.ndarray], Sweep], problem: Problem, log_range: Any, may_zoom: bool = True
+) -> Tuned:
     from scipy.optimize import brentq  # Slow to import.
 
     middle, half = log_range.mean(), np.ptp(log_range) / 2
     nodes = chebyshev.chebpts2(16 * int(2 * half * _DENSITY / 16 + 2))
-    study = errors(np.exp(middle + half * nodes))
-    if not study.ok.all():
-        raise ValueError("some fits failed in lam_range; raise its lower end")
+    study = _scan(errors, middle + half * nodes)
     # One series for each replicate, in the position within the range.
     series = chebyshev.chebfit(nodes, study.errors[:, 0].T, len(nodes) - 1)
     mean, best = series.mean(1), study.mean[0].argmin()
     slope, position = chebyshev.Chebyshev(mean).deriv(), nodes[best]
     low, high = nodes[np.clip([best - 1, best + 1], 0, len(nodes) - 1)]
-    # An estimator of the user's may not be smooth in lam. The best scanned value then stands.
+    # Some estimators need a closer scan. For one with kinks, the best value of that stands.
     is_smooth = (
         np.abs(mean[-8:]).max() <= tolerances.ACCURACY(study.errors.dtype) * study.mean.min()
     )
+    if may_zoom and not is_smooth and abs(position) < 1:
+        return _tune_lam(errors, problem, middle + half * np.array([low, high]), False)
     if is_smooth and slope(low) < 0 < slope(high):
         position = brentq(slope, low, high, xtol=1e-14)
 

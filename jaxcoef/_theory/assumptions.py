@@ -8,7 +8,8 @@ import numpy as np
 from .._core.function import Function
 from .._kernels import algebra, finite_rank, general, radial
 from .._sampling import noise as noises
-from .._sampling.drift import Contraction, Mixture, Shift
+from .._sampling.dependence import dependent_parts
+from .._sampling.drift import Contraction, CovariateShift
 from .._sampling.laws import Beta, Law, Marginal, TruncatedNormal, Uniform, support
 from .._sampling.markov import Markov
 from .._sampling.problem import Problem
@@ -29,7 +30,10 @@ class Report(dict[str, Verdict]):
 
 
 def assumptions(problem: Problem, s: float = 1.0) -> Report:
-    """Whether (2.1), (2.4), (2.5), the moment hypothesis and (A1) to (A3) hold, at exponent `s`."""
+    """Whether the rows are independent, and whether the other hypotheses hold at exponent `s`.
+
+    Those are (2.1), (2.4), (2.5), the moment hypothesis, and (A1) to (A3).
+    """
     constants = Constants(problem, 1.0, s)
     return Report(
         {name: verdict(name, constants) for name in _CHECKS if name != "source condition"}
@@ -41,7 +45,15 @@ def verdict(name: str, constants: Constants) -> Verdict:
     return _CHECKS[name](constants)
 
 
+def independence(problem: Problem) -> Verdict:
+    if parts := dependent_parts(problem.marginal):
+        return Verdict("fails", f"{type(parts[0]).__name__} makes each row depend on the last")
+    return Verdict("holds", "each row is drawn on its own")
+
+
 def _geometric(c: Constants) -> Verdict:
+    if isinstance(c.problem.marginal, CovariateShift):
+        return Verdict("fails", "under a covariate shift, rho_t does not tend to rho")
     if np.isnan(c.C1):
         return Verdict("unknown", "there is no formula for this combination of drifts")
     if np.isinf(c.C1):
@@ -80,7 +92,7 @@ def _exponent(kernel: algebra.Kernel) -> float | None:
     return 1.0 if lipschitz else None
 
 
-def _second_moment(moments: np.ndarray, where: str) -> Verdict:
+def second_moment(moments: np.ndarray, where: str) -> Verdict:
     if np.isnan(moments).any():
         return Verdict("unknown", "the noise's variance is not known")
     if np.isinf(moments).any():
@@ -119,14 +131,12 @@ def _is_dominated(marginal: Marginal) -> bool:
         return True
     if isinstance(marginal, Markov):
         return bool(np.all(np.asarray(marginal.settled().probabilities) > 0))
-    assert isinstance(marginal, Mixture | Contraction | Shift)
-    laws = marginal.limit, getattr(marginal, "start", marginal.limit)
-    if not all(isinstance(law, Uniform | Beta | TruncatedNormal) for law in laws):
+    if not all(isinstance(law, Uniform | Beta | TruncatedNormal) for law in marginal.parts):
         return False
     # A schedule may reach 1, and so contract the law to a point.
     collapses = isinstance(marginal, Contraction) and marginal.schedule and marginal.strength == 1
     return not collapses and np.array_equal(
-        np.array(support(marginal)), np.array(support(marginal.limit))
+        np.array(support(marginal)), np.array(support(marginal.settled()))
     )
 
 
@@ -137,11 +147,12 @@ def _source(c: Constants) -> Verdict:
 
 
 _CHECKS: dict[str, Callable[[Constants], Verdict]] = {
+    "independence": lambda c: independence(c.given),
     "(2.1)": _geometric,
     "(2.4)": lambda c: _holder(c, "k_s"),
-    "(2.5)": lambda c: _second_moment(c.second_moments[c.marginal.limit > 0], "rho"),
+    "(2.5)": lambda c: second_moment(c.second_moments[c.marginal.limit > 0], "rho"),
     "moment hypothesis": _all_moments,
-    "(A1)": lambda c: _second_moment(c.second_moments, "the rho_t"),
+    "(A1)": lambda c: second_moment(c.second_moments, "the rho_t"),
     "(A2)": lambda c: _holder(c, "h_s"),
     "(A3)": _same_version,
     "source condition": _source,

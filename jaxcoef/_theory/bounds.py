@@ -21,7 +21,7 @@ _PROVIDES = {
 
 
 class HypothesisError(ValueError):
-    """A bound was asked for outside its hypotheses."""
+    """A bound or a prediction was asked for outside its hypotheses."""
 
 
 class Bounds:
@@ -74,7 +74,7 @@ class Bounds:
     def theorem_12_parts(self, size: Any, lam: Any) -> tuple[np.ndarray, np.ndarray]:
         """Bound the expected norms of the sample error's parts I and II."""
         (size, lam), c = sizes_and_lams(size, lam), self.constants
-        self._require("Theorem 12", "(2.1)", "(A1)" if c.C1 else "(2.5)")
+        self._require("Theorem 12", "independence", "(2.1)", "(A1)" if c.C1 else "(2.5)")
         gap, shift = (self._times_drift("Theorem 12", name, size) for name in ("(2.4)", "(A2)"))
         factor = c.M * (1 + np.sqrt(1 + gap / (4 * lam)) if c.C1 else 1)
         return (
@@ -88,7 +88,8 @@ class Bounds:
 
     def theorem_5(self, size: Any, lam: Any, *, sharpened: bool = False) -> np.ndarray:
         """Bounds the expected error under drift. `sharpened` keeps Proposition 8 in L2(rho)."""
-        self._require("Theorem 5", "(2.1)", "(A1)", "source condition", "(A3)", middle_orders=True)
+        hypotheses = "independence", "(2.1)", "(A1)", "source condition", "(A3)"
+        self._require("Theorem 5", *hypotheses, middle_orders=True)
         size, lam = sizes_and_lams(size, lam)
         last = (
             self.proposition_8(lam)
@@ -101,7 +102,7 @@ class Bounds:
         """Bounds the expected error for i.i.d. samples, at any order `r`."""
         if self.constants.C1 != 0:
             raise HypothesisError("Theorem 7 needs i.i.d. samples, and this marginal drifts")
-        self._require("Theorem 7", "(2.5)", "source condition")
+        self._require("Theorem 7", "independence", "(2.5)", "source condition")
         size, lam = sizes_and_lams(size, lam)
         return self.theorem_12(size, lam) + self.proposition_8(lam)
 

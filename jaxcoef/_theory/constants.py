@@ -8,10 +8,11 @@ import numpy as np
 from .._core import checks
 from .._kernels import radial
 from .._kernels.finite_rank import CosineSeries, Spectral
+from .._sampling.dependence import independent
 from .._sampling.laws import Uniform, support
 from .._sampling.problem import Problem, require_problem, staged
 from .convergence import convergence
-from .discrete import discretize
+from .discrete import Discrete, discretize
 from .holder import EXPONENTS, probes, seminorm
 from .host import FLOAT, Constant, in_float64, noise_variance, table, tabulate
 from .operators import Operators
@@ -42,7 +43,8 @@ class Constants:
             checks.parameter("r", r, checks.POSITIVE),
             checks.parameter("s", s, EXPONENTS),
         )
-        self.given, self.problem = require_problem(problem), staged(problem, FLOAT)
+        # No constant depends on more than each row's own law.
+        self.given, self.problem = require_problem(problem), independent(staged(problem, FLOAT))
         self.marginal = discretize(self.problem.marginal, 2048, self.problem.target)
         points = np.concatenate([part.points for part in self.marginal.parts])
         self.box = support(self.problem.marginal) or (points.min(0), points.max(0))
@@ -92,16 +94,7 @@ class Constants:
     @in_float64
     def second_moments(self) -> np.ndarray:
         """`E y**2` under each part of the marginal; NaN if the noise's variance is unknown."""
-        problem, moments = self.problem, []
-        for points, weights in self.marginal.parts:
-            variance = np.asarray(noise_variance(problem, points))
-            terms = weights * (tabulate(problem.target, points) ** 2 + variance)
-            # An integral that still gains from the far tails of its law diverges.
-            diverges = (
-                problem.dim == 1 and terms[:TAIL].sum() + terms[-TAIL:].sum() > 0.01 * terms.sum()
-            )
-            moments.append(np.inf if diverges else terms.sum())
-        return np.array(moments)
+        return second_moments(self.problem, self.marginal)
 
     @cached_property
     def M(self) -> Constant:
@@ -162,6 +155,19 @@ class Constants:
             for name in ("k", "k_s", "h_s", "M", "C1", "alpha", "R")
         ]
         return "\n".join([f"Constants at r = {self.r:g}, s = {self.s:g}", *lines])
+
+
+def second_moments(problem: Problem, marginal: Discrete) -> np.ndarray:
+    moments = []
+    for points, weights in marginal.parts:
+        variance = np.asarray(noise_variance(problem, points))
+        terms = weights * (tabulate(problem.target, points) ** 2 + variance)
+        # An integral that still gains from the far tails of its law diverges.
+        in_tails = terms[:TAIL].sum() + terms[-TAIL:].sum()
+        moments.append(
+            np.inf if problem.dim == 1 and in_tails > 0.01 * terms.sum() else terms.sum()
+        )
+    return np.array(moments)
 
 
 def _singular_values(kernel: Spectral) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._core.checks import Box
-from .._sampling.drift import Contraction, Drift, Mixture, Shift
+from .._sampling.drift import Contraction, CovariateShift, Drift, Mixture, Shift
 from .._sampling.laws import CubeImage, Law, Marginal, Uniform
 from .._sampling.markov import Markov
 from .discrete import discretize, weights
@@ -21,6 +21,8 @@ def convergence(marginal: Marginal, box: Box, s: float) -> tuple[Constant, Const
     omega = 2 * reach / (2 + reach)
     if isinstance(marginal, Law):
         return _NONE
+    if isinstance(marginal, CovariateShift):
+        return Constant(np.inf, "exact"), Constant(1.0, "exact")
     if isinstance(marginal, Markov):
         return _doeblin(marginal, omega)
     assert isinstance(marginal, Mixture | Contraction | Shift)

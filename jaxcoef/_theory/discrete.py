@@ -13,13 +13,16 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from .._quadrature.rule import Target
-from .._sampling.drift import Contraction, Drift, Mixture, Shift
+from .._sampling.dependence import independent
+from .._sampling.drift import Contraction, CovariateShift, Drift, Mixture, Shift
 from .._sampling.laws import Law, Marginal, Uniform
 from .._sampling.markov import Markov, Slabs
 from .parts import Part, part_of
 
 _POSITIONS = 48
 _CHUNK = 2**14
+# Far out, a sum over time takes this many runs of rows in each doubling.
+_RUNS = 2**12
 _FLAT = jax.tree_util.Partial(lambda x: 0 * x[0])
 
 
@@ -38,8 +41,8 @@ class Discrete(NamedTuple):
     parts: list[Part]
     # The share of each part in the limit.
     limit: np.ndarray
-    # Its share at times `first, first + 1, ...`, for `_CHUNK` of them.
-    shares: Callable[[int], np.ndarray]
+    # Its share at each of these times.
+    shares: Callable[[np.ndarray], np.ndarray]
     # Whether the shares, once at their limit, are sure to stay there.
     settles: bool = True
 
@@ -51,26 +54,50 @@ class Discrete(NamedTuple):
             np.concatenate([part.weights * share for part, share in used]),
         )
 
-    def excess(self, sizes: np.ndarray) -> np.ndarray:
-        """The shares in `mean(rho_1, ..., rho_T) - rho`, a row for each `T`."""
+    def excess(self, sizes: np.ndarray, exact: int = 2**24) -> np.ndarray:
+        """The shares in `mean(rho_1, ..., rho_T) - rho`, a row for each `T`.
+
+        The first `exact` marginals count one by one.
+        """
         sizes = np.asarray(sizes, np.int64)
         rows, total = np.zeros((len(sizes), len(self.limit))), 0 * self.limit
-        for done in range(0, sizes.max(), _CHUNK):
-            steps = self.shares(done + 1) - self.limit
-            sums, later = total + np.cumsum(steps, 0), sizes > done
-            rows[later], total = sums[np.minimum(sizes[later] - done, _CHUNK) - 1], sums[-1]
+        edges = _edges(sizes, exact)
+        for first in range(0, len(edges) - 1, _CHUNK):
+            # Chunks have one length, so that one program serves. Runs past the end are empty.
+            ends = edges.take(np.arange(first, first + _CHUNK + 1), mode="clip")
+            lengths, middles = np.diff(ends), ends[:-1] + ends[1:] + 1
+            steps = self.shares(middles // 2) - self.limit
+            if lengths.max() > 1:
+                steps = (steps + self.shares((middles + 1) // 2) - self.limit) / 2
+            sums, later = total + np.cumsum(lengths[:, None] * steps, 0), sizes > ends[0]
+            rows[later], total = sums[np.searchsorted(ends[1:-1], sizes[later])], sums[-1]
             if self.settles and np.abs(steps[-2:]).max() < 1e-14:
                 break
         return rows / sizes[:, None]
+
+
+def _edges(sizes: np.ndarray, exact: int) -> np.ndarray:
+    """The times that cut the rows into runs, each of which is taken to be like its middle."""
+    last = sizes.max()
+    doublings = np.arange(1 / _RUNS, np.log2(last / exact), 1 / _RUNS)
+    later = np.append((exact * 2**doublings).astype(np.int64), sizes[sizes > exact])
+    # A time that comes twice gives an empty run.
+    return np.append(np.arange(min(last, exact) + 1), np.sort(later))
 
 
 def discretize(marginal: Marginal, nodes: int, target: Target | None = None) -> Discrete:
     """With about `nodes` for each part, and more wherever `target` needs them."""
     target = _FLAT if target is None else target
     if isinstance(marginal, Law):
-        return Discrete(
-            [part_of(marginal, target, nodes)], np.ones(1), lambda _: np.ones((_CHUNK, 1))
-        )
+        part = part_of(marginal, target, nodes)
+        return Discrete([part], np.ones(1), lambda times: np.ones((len(times), 1)))
+    if marginal.is_dependent:
+        return discretize(independent(marginal), nodes, target)
+    if isinstance(marginal, CovariateShift):
+        sampled = discretize(marginal.sampled, nodes, target)
+        parts = [part_of(marginal.measured, target, nodes), *sampled.parts]
+        shares = np.eye(len(parts))[0]
+        return Discrete(parts, shares, lambda t: np.insert(sampled.shares(t), 0, 0, 1), False)
     if isinstance(marginal, Markov):
         return _slabs(marginal, nodes, target)
     if not isinstance(marginal, Mixture | Contraction | Shift):
@@ -80,9 +107,9 @@ def discretize(marginal: Marginal, nodes: int, target: Target | None = None) -> 
     if isinstance(marginal, Mixture):
         start = discretize(marginal.start, nodes, target)
 
-        def mixed(first: int) -> np.ndarray:
-            w = weights(marginal, first + np.arange(_CHUNK))[:, None]
-            return np.hstack([(1 - w) * limit.shares(first), w * start.shares(first)])
+        def mixed(times: np.ndarray) -> np.ndarray:
+            w = weights(marginal, times)[:, None]
+            return np.hstack([(1 - w) * limit.shares(times), w * start.shares(times)])
 
         shares = np.append(limit.limit, 0 * start.limit)
         return Discrete(limit.parts + start.parts, shares, mixed, settles and start.settles)
@@ -93,14 +120,14 @@ def discretize(marginal: Marginal, nodes: int, target: Target | None = None) -> 
     grid = chebyshev.chebpts2(_POSITIONS)
     lagrange = np.linalg.inv(chebyshev.chebvander(grid, _POSITIONS - 1))
 
-    def moved(first: int) -> np.ndarray:
-        w = weights(marginal, first + np.arange(_CHUNK))
+    def moved(times: np.ndarray) -> np.ndarray:
+        w = weights(marginal, times)
         # Taking away the value at w = 0 leaves no rounding to pile up once the law has settled.
         basis = chebyshev.chebvander(2 * w / furthest - 1, _POSITIONS - 1) - (-1.0) ** np.arange(
             _POSITIONS
         )
         positions = basis @ lagrange + np.eye(1, _POSITIONS)
-        return (positions[:, :, None] * limit.shares(first)[:, None]).reshape(_CHUNK, -1)
+        return (positions[:, :, None] * limit.shares(times)[:, None]).reshape(len(times), -1)
 
     parts = [
         Part(np.asarray(_move(marginal, part.points, w)), part.weights)
@@ -136,13 +163,12 @@ def _slabs(chain: Markov, nodes: int, target: Target) -> Discrete:
     ]
     transition = np.asarray(chain.transition) / np.sum(chain.transition, 1, keepdims=True)
 
-    def shares(first: int) -> np.ndarray:
-        rows, power = (
-            np.asarray(chain.initial)[None] @ np.linalg.matrix_power(transition, first),
-            transition,
-        )
-        while len(rows) < _CHUNK:
-            rows, power = np.vstack([rows, rows @ power]), power @ power
+    def shares(times: np.ndarray) -> np.ndarray:
+        rows, power = np.tile(np.asarray(chain.initial, float), (len(times), 1)), transition
+        for bit in range(int(times.max()).bit_length()):
+            rows = np.where(times[:, None] >> bit & 1, rows @ power, rows)
+            # Without this, rounding in the row sums would double at each squaring.
+            power = power @ power / (power @ power).sum(1, keepdims=True)
         return rows / rows.sum(1, keepdims=True)
 
     return Discrete(parts, np.asarray(chain.settled().probabilities), shares)

@@ -1,11 +1,11 @@
 """The expected squared error given the points, in closed form."""
 
-from functools import partial
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from .._core.numerics import einsum, safe_sqrt
 from .._montecarlo.experiment import Experiment
@@ -14,6 +14,7 @@ from .._quadrature.rule import Norms, integrate
 from .._sampling.data import Data
 from .._sampling.noise import Noise
 from .._sampling.problem import Problem
+from .._sampling.views import Changed
 from .._solvers.dense import Dense
 from .._solvers.derivative import Lams
 from .._solvers.spectrum import tikhonov
@@ -56,7 +57,9 @@ class NoiseAverage(Measure):
         experiment, rules = predict.experiment, predict.experiment.rules
         solver: Any = experiment.solver if experiment.solver.streams else Dense()
         clean, noisy = (
-            predict.sample._replace(view=partial(view, problem), sums=sums)
+            predict.sample._replace(
+                source=Changed(predict.sample.source, Partial(view, problem)), sums=sums
+            )
             for view, sums in zip(_VIEWS, predict.sums, strict=True)
         )
         modes = solver.modes(clean, noisy)

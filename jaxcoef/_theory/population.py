@@ -19,6 +19,7 @@ from .._sampling.problem import Problem, require_problem
 from .._solvers.spectrum import tikhonov
 from .host import in_float64, positive_lam, sizes_and_lams, table, tabulate
 from .operators import Operators, as_model, default_nodes
+from .parts import Part
 
 _ROUNDING = 1e-14
 
@@ -119,7 +120,7 @@ def _settled(
         values = compute(operators)
         rounding = 1e-11 * max(np.linalg.norm(operators.target), operators.singular_values[0])
         if np.allclose(coarse, values, tolerance, rounding):
-            _require_light_tails(operators)
+            require_light_tails(operators.problem, Part(operators.nodes, operators.weights))
             return operators, values
         coarse = values
     raise ValueError(
@@ -128,19 +129,19 @@ def _settled(
     )
 
 
-def _require_light_tails(operators: Operators) -> None:
+def require_light_tails(problem: Problem, limit: Part) -> None:
     """More nodes reach no further into the tails, so the two sets would agree and both be wrong."""
-    x, kernel = operators.nodes, operators.problem.kernel
-    centres = x[np.searchsorted(operators.weights.cumsum(), [0.25, 0.5, 0.75])]
+    (x, weights), kernel = limit, problem.kernel
+    centres = x[np.searchsorted(weights.cumsum(), [0.25, 0.5, 0.75])]
     values = np.column_stack(
         [
-            tabulate(operators.problem.target, x),
+            tabulate(problem.target, x),
             table(kernel, x, centres),
             table(kernel, centres, x).T,
         ]
     )
-    squares = operators.weights[:, None] * values**2
-    if (squares[operators.weights < 1e-15].sum(0) > 0.005 * squares.sum(0)).any():
+    squares = weights[:, None] * values**2
+    if (squares[weights < 1e-15].sum(0) > 0.005 * squares.sum(0)).any():
         raise ValueError(
             "the marginal's tails are too heavy for this kernel or target: the last nodes that "
             "float64 can reach still carry the integrals"

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..._core import hardware, tolerances
+from ..._core.filters import TIKHONOV, Filter
 from ..._core.numerics import matmul, nonzero, norm, safe_sqrt, underflow
 from ..._core.status import Status, first_failure, flag
 from ..._kernels.operator import Vector
@@ -52,12 +53,12 @@ class OnSplines(System):
     def _threshold(self, mu: Lams) -> Lams:
         """The relative residual that meets `stop`."""
 
-    def powers(self, lam: Lams, count: int) -> Powers:
+    def powers(self, lam: Lams, filter: Filter) -> Powers:
         b = self._right_sides()
         status = self._status(lam, b)
 
         def run(u: Vector) -> tuple[Array, Array]:
-            return self._arnoldi(self._times, u, *self._rule(lam, status), count, len(b))
+            return self._arnoldi(self._times, u, *self._rule(lam, status), filter, len(b))
 
         return by_output(run, b, status, self.norm, self.norm)
 
@@ -70,15 +71,15 @@ class OnSplines(System):
 
     def _inverse(self, times: Callable, values: Path, lam: Lams) -> Path:
         def run(g: Vector, mu: Lams, threshold: Lams) -> tuple[Array, Array]:
-            return self._arnoldi(times, g, mu, threshold, 1, values[..., 0].size)
+            return self._arnoldi(times, g, mu, threshold, TIKHONOV, values[..., 0].size)
 
         return by_row(run, values, self._rule(lam, self._status(lam, self.means.cross))) / self.norm
 
     def _arnoldi(
-        self, times: Callable, u: Vector, mu: Lams, threshold: Lams, count: int, runs: int
+        self, times: Callable, u: Vector, mu: Lams, threshold: Lams, filter: Filter, runs: int
     ) -> tuple[Array, Array]:
         limits = self._limits(u, runs)
-        return arnoldi(lambda v: times(v) / self.norm, u, mu, threshold, count, *limits)
+        return arnoldi(lambda v: times(v) / self.norm, u, mu, threshold, filter, *limits)
 
     def _limits(self, u: Vector, runs: int) -> tuple[int, int]:
         steps = capacity(self.max_steps, len(u), min(runs, LANES), u.dtype)
@@ -158,7 +159,7 @@ class GridRidge(OnSplines):
 class SymmetricGridRidge(GridRidge):
     """The same where `A' = A`, by a run on `A` itself."""
 
-    def powers(self, lam: Lams, count: int) -> Powers:
+    def powers(self, lam: Lams, filter: Filter) -> Powers:
         y, status, root = self._outputs(), self._status(lam, self.means.cross), self.norm**0.5
         # A residual moves the fitted values by at most itself, and a large lam makes them small.
         mu = lam / self.norm
@@ -169,7 +170,7 @@ class SymmetricGridRidge(GridRidge):
 
         def run(u: Vector) -> tuple[Array, Array]:
             limits = self._limits(u, len(y))
-            powers, converged = arnoldi(times, u, mu, threshold, count, *limits, squared=True)
+            powers, converged = arnoldi(times, u, mu, threshold, filter, *limits, squared=True)
             return powers, converged & self._is_symmetric()
 
         return by_output(run, y, status, root, self.norm)
@@ -189,8 +190,8 @@ class GridKernelRidge(OnSplines):
         moments = (0 if output is None else self.means.cross[output]) - self.means.rows.times(t)
         return self.core.times(moments) - self.nugget * t
 
-    def powers(self, lam: Lams, count: int) -> Powers:
-        (powers, status), b = super().powers(lam, count), self._right_sides()
+    def powers(self, lam: Lams, filter: Filter) -> Powers:
+        (powers, status), b = super().powers(lam, filter), self._right_sides()
         return powers, first_failure(status, self._status(effective_lam(lam, b, powers[0]), b))
 
     def _right_sides(self) -> Array:

@@ -116,12 +116,13 @@ class Misfit(Approximation):
 
 
 def bound_from_exact_rows(
-    kernel: Kernel, data: Data, t: Values, fitted: Values, nugget: Array, lams: Lams, power: int
+    kernel: Kernel, data: Data, t: Values, fitted: Values, nugget: Array, lams: Lams | None
 ) -> Array:
     """A bound on the root mean square of the error in each column of `fitted`, for any `t`.
 
     With `p = fitted + nugget t`, the exact fit differs from `p` by at most `|A t - p|`, and by the
     residual `A'(y - p) - lam t` over `2 sqrt(lam)`. A few rows of `K` measure both in linear time.
+    Only Tikhonov's fits have that residual. For any other, `lams` is None.
     """
     kernel, data, t, fitted, nugget, lams = lax.stop_gradient(
         (kernel, data, t, fitted, nugget, lams)
@@ -130,12 +131,13 @@ def bound_from_exact_rows(
     own = fitted + nugget * t
 
     # A row of no weight is predicted too.
-    weights, lams = data.row_weights[rows], jnp.repeat(lams, data.y.shape[1])
+    weights = data.row_weights[rows]
     weights = jnp.maximum(weights, weights.mean())
     image = exact_rows(kernel, data.x[rows], data.x, t * data.centre_weights[:, None]) / size
     bound = _mean_size(image - own[rows], weights) + _mean_size(nugget * t[rows], weights)
-    if power == 1:
+    if lams is None:
         return bound
+    lams = jnp.repeat(lams, data.y.shape[1])
     y = jnp.tile(data.y, (1, len(lams) // data.y.shape[1]))
     residual = (y - own) * data.row_weights[:, None]
     back = exact_rows(Adjoint(kernel), data.x[rows], data.x, residual) / size - lams[None] * t[rows]

@@ -49,6 +49,7 @@ class GridSums(NamedTuple):
 
 class OnGrid(Solver):
     streams: ClassVar[bool] = True
+    takes_filters: ClassVar[bool] = True
     grid: Grid
     tol: float = eqx.field(static=True)
     # Whether `tol` holds at every point of the box, as it must where no one asked for it.
@@ -126,7 +127,7 @@ class OnGrid(Solver):
         # Weights on the rows alone would spoil the symmetry.
         symmetric = self.is_symmetric and not sample.source.has_weights
         system = self._system(SymmetricGridRidge if symmetric else GridRidge, sample, 2)
-        t, status = solve(system, lams)
+        t, status = solve(system, lams, sample.filter)
         weights, size = system.fitted(t)
 
         def t_at(data: Data) -> Values:
@@ -241,7 +242,8 @@ class OnGrid(Solver):
             return InSplines(status, series, summed, coef_size=size)
         data = sample.whole()
         t = t_at(data)
-        bound = bound_from_exact_rows(sample.kernel, data, t, series(data.x), nugget, lams, power)
+        known = lams if power == 2 and sample.filter.order == 1 else None
+        bound = bound_from_exact_rows(sample.kernel, data, t, series(data.x), nugget, known)
         columns = coef(data, t).T.reshape(*weights.shape[:2], -1)
         shortcut = Gridded(self.grid, self.tol)
         return OverCentres(sample.kernel, data.x, columns, status, series, shortcut, bound)
@@ -252,7 +254,7 @@ class InSplines(Fit):
 
     series: SplineSeries
     # The sum over the centres, for points outside the box.
-    summed: Any = eqx.field(static=True, default=None)
+    summed: Any = None
 
     def at(self, nodes: Nodes) -> Values:
         if nodes.table is not None:
