@@ -1,158 +1,243 @@
-"""Choosing a width and `lam` for raw data, by leave-one-out among the fits that stay tame."""
+"""Choosing a scaling, widths, centres and `lam` for one target, by leave-one-out."""
 
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy.spatial.distance import pdist
 
-from .._core import hardware
-from .._core.status import raise_if_failed
-from .._fitting.arguments import Arguments
-from .._fitting.estimators import Tikhonov
-from .._fitting.fit import fit_with, require_success
-from .._fitting.influence import spectral_influence
+from .._core.function import stage
 from .._kernels.algebra import Kernel
-from .._kernels.operator import Tiled
-from .._sampling.data import Data
-from .._solvers.auto import AutoSolver
-from .._solvers.base import Job
-from .._solvers.dense import DenseRidge
+from .._kernels.radial import Gaussian
+from .scaling import Scaling
+from .smoothers import Exact, OverChosen, Smoother, values
+from .table import Table
+from .widths import Spread, learned
 
-# Multiples of the median distance between points, and of the kernel's mean square.
-WIDTHS = 2.0 ** np.arange(-7, 4)
-LAMS = np.geomspace(1e-15, 1e2, 35)
-# With more distinct points than this, the search runs on a sample of them.
-LARGEST_SEARCH = 3000
-# A fit is wild if, near the data, it leaves the range of y by this multiple of that range.
-_WILD = 1.0
-
-
-class Table(NamedTuple):
-    """Rows with equal points, merged. Weights count repeats, of the row and of its centre."""
-
-    x: np.ndarray
-    # The weighted mean of each point's rows, and their weight, with mean 1.
-    y: np.ndarray
-    weights: np.ndarray
-    # Each distinct row: the index of its point, its y and its weight.
-    point: np.ndarray
-    row_y: np.ndarray
-    row_weights: np.ndarray
-
-    @classmethod
-    def of(cls, x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> "Table":
-        kept = weights > 0
-        rows, index = np.unique(np.hstack([x, y])[kept], axis=0, return_inverse=True)
-        row_y, row_weights = rows[:, x.shape[1] :], np.bincount(index.ravel(), weights[kept])
-        points, point = np.unique(rows[:, : x.shape[1]], axis=0, return_inverse=True)
-        point, row_weights = point.ravel(), row_weights * len(points) / row_weights.sum()
-        totals = np.bincount(point, row_weights)
-        means = np.stack([np.bincount(point, row_weights * column) for column in row_y.T], 1)
-        return cls(points, means / totals[:, None], totals, point, row_y, row_weights)
-
-    def thinned(self, size: int) -> "Table":
-        if len(self.x) <= size:
-            return self
-        kept = np.random.default_rng(0).permutation(len(self.x))[self.point] < size
-        return Table.of(self.x[self.point], self.row_y, self.row_weights * kept)
-
-    def data(self) -> Data:
-        return _data(padded(self.x), padded(self.y), padded(self.weights), len(self.x))
+# The most points on which widths are scanned, on which they are learned, and that are factorized.
+SCANNED, LEARNED_FROM, LARGEST_EXACT = 1024, 2048, 3000
+FEWEST_CENTRES, MOST_CENTRES = 256, 4096
+# Fits over centres are compared on this many rows.
+_SCORED = 8192
+# The best of many scores is too low, the more so the more freedom the fit has.
+_CAUTION = 0.7
+# Centres are doubled while that lowers the squared error by this fraction.
+_WORTHWHILE = 0.02
+# In multiples of the median distance between points.
+_WIDTHS = 2.0 ** np.arange(3, -8, -1)
 
 
-def padded(array: np.ndarray, mode: Any = "edge") -> np.ndarray:
-    """Rows added up to one of a few lengths, so that cross-validation reuses its compilations."""
-    return np.pad(array, [(0, -len(array) % 64)] + [(0, 0)] * (array.ndim - 1), mode)
+class Shape(NamedTuple):
+    """A kernel, and what it sees of the features."""
 
+    kernel: Any
+    scaling: Scaling = Scaling()
+    # For a Gaussian: one, or one for each feature.
+    width: Any = 1.0
 
-@jax.jit
-def _data(x: jax.Array, y: jax.Array, weights: jax.Array, size: int) -> Data:
-    return Data(x, y, weights, size, repeats=True)
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return self.scaling(x) / self.width
+
+    def of(self, table: Table) -> Table:
+        return table._replace(points=self(table.points))
+
+    def times(self, factor: float) -> "Shape":
+        return self._replace(width=factor * self.width)
 
 
 class Candidate(NamedTuple):
+    # The mean squared error of leave-one-out: with some caution, and as a share of the variance.
     score: float
+    unexplained: float
+    leverage: float
     lam: float
-    kernel: Kernel
-    coef: np.ndarray
+    shape: Shape
+    smoother: Smoother
+    # The indices of its centres among the table's points, unless they are all of them.
+    centres: Any = None
+    # The widths that were learned, for each row that they were learned from.
+    freedom: float = 0.0
 
 
-def median_distance(x: np.ndarray) -> float:
-    return float(np.median(pdist(x[:: -(-len(x) // 1000)]))) if len(x) > 1 else 1.0
+def gaussian(dim: int) -> Kernel:
+    return stage(Gaussian(1.0), dim, np.dtype(float))
 
 
-def best_fit(
-    kernel: Kernel, table: Table, lams: np.ndarray | None, reach: float | None
+def _best(*candidates: Candidate) -> Candidate:
+    return min(candidates, key=lambda candidate: candidate.score)
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """Whatever is None is chosen. With no kernel, it is a Gaussian on scaled features."""
+
+    kernel: Kernel | None
+    width: Any
+    lams: np.ndarray | None
+    exact: bool
+    say: Callable[[str], None]
+
+    @property
+    def keeps_tame(self) -> bool:
+        return self.kernel is None and self.lams is None
+
+    @property
+    def finds_width(self) -> bool:
+        return self.kernel is None and self.width is None
+
+    def best(self, table: Table) -> Candidate:
+        if not self.finds_width:
+            shape = Shape(self.kernel)
+            if self.kernel is None:
+                scaling = Scaling.of(table.points, table.point_weights)
+                shape = Shape(gaussian(table.points.shape[1]), scaling, self.width)
+            is_small = len(table.points) <= LARGEST_EXACT
+            return self._exactly(table, shape) if is_small else self._grown(table, shape)
+        sample = table.thinned(SCANNED)
+        best = self._with_learned(table, sample, self._scanned(table, sample))
+        return (
+            best
+            if sample is table
+            else self._grown(table, best.shape)._replace(freedom=best.freedom)
+        )
+
+    def scored(self, shape: Shape, smoother: Smoother, y: np.ndarray) -> Candidate:
+        """At the best `lam`."""
+        lams = smoother.relative_lams * (smoother.scale or 1) if self.lams is None else self.lams
+        rows = np.sort(np.random.default_rng(0).permutation(len(y))[:_SCORED])
+        path = smoother.path(y, lams, rows)
+        mean = functools.partial(np.average, axis=1, weights=smoother.table.votes[rows])
+        squares = (y[rows] - path.left_out) ** 2
+        # A row of high leverage may be predicted well by luck. Half of the score is what such
+        # leverages would give on average.
+        scores = (mean(squares) + mean(squares * path.slack) * mean(1 / path.slack)) / 2
+        leverage = mean(1 - path.slack)
+        scores *= np.exp(_CAUTION * leverage)
+        if self.keeps_tame:
+            scores[_is_wild(smoother, path.coef, y)] = np.inf
+        # Of fits that tie to rounding, take the smoothest.
+        scores = np.nan_to_num(scores, nan=np.inf, posinf=np.inf)
+        best = np.flatnonzero(scores <= scores.min() * (1 + 1e-9))[-1]
+        share = mean(squares)[best] / (np.average(y**2, 0, smoother.table.weights) or 1)
+        self.say(
+            f"{len(smoother.table.points)} points, {len(smoother.centres)} centres, "
+            f"least width {np.min(shape.width):.3g}, lam {lams[best]:.2g}: R² {1 - share:.5f}"
+        )
+        return Candidate(scores[best], share, leverage[best], float(lams[best]), shape, smoother)
+
+    def _exactly(self, table: Table, shape: Shape) -> Candidate:
+        return self.scored(shape, Exact(shape.kernel, shape.of(table)), table.y)
+
+    def _scanned(self, table: Table, sample: Table) -> Candidate:
+        """The best single width, on the features as they are or with their skew drawn in."""
+
+        def scan(scaling: Scaling) -> Iterator[Candidate]:
+            points = scaling(sample.points)
+            distances = pdist(points) if np.ptp(points, axis=0).any() else np.ones(1)
+            distances = distances[distances > 0]
+            for width in np.median(distances) * _WIDTHS:
+                yield self._exactly(sample, Shape(gaussian(points.shape[1]), scaling, width))
+                # A narrower kernel would leave most points with no neighbour.
+                if np.count_nonzero(distances < width) < len(points) / 8:
+                    return
+
+        given = table.points, table.point_weights
+        best = functools.reduce(_best, scan(Scaling.of(*given)))
+        if unskewed := Scaling.unskewed(*given):
+            # It gains most on the few rows in the tails, and so by luck too.
+            other = functools.reduce(_best, scan(unskewed))
+            best = other if other.score * (1 + 16 / sample.observations) < best.score else best
+        return _descended(lambda shape: self._exactly(sample, shape), best, 2**0.5, 1)
+
+    def _with_learned(self, table: Table, sample: Table, single: Candidate) -> Candidate:
+        scaling, count = single.shape.scaling, np.isfinite(single.shape.scaling.deviation).sum()
+        if count < 2 or len(table.points) < 16:
+            return single
+        self.say(f"learning {count} widths")
+        rows = Shape(None, scaling).of(table.thinned(LEARNED_FROM))
+        # A wider kernel is nearly linear, and its gradient shows no curvature.
+        width = min(single.shape.width, np.sqrt(count))
+        start = self._exactly(sample, single.shape._replace(width=width))
+        widths = learned(rows, width, start.lam / (start.smoother.scale or 1))
+        start = self._exactly(sample, single.shape._replace(width=widths))
+        best = _descended(lambda shape: self._exactly(sample, shape), start, 2**0.5)
+        # As in Akaike's criterion, each width must earn its place.
+        freedom = min(count / rows.observations, 5)
+        is_better = best.score * np.exp(2 * freedom) < single.score
+        return best._replace(freedom=freedom) if is_better else single
+
+    def _grown(self, table: Table, shape: Shape) -> Candidate:
+        """Over as many centres as help."""
+        size = len(table.points)
+        # A user's kernel need not follow distances, and an exact fit weighs all points alike.
+        spread = None if self.kernel or self.exact else Spread(shape(table.points))
+
+        def over(count: int, shape: Shape) -> Candidate:
+            if 1.5 * count > size and size <= LARGEST_EXACT:
+                return self._exactly(table, shape)
+            order = spread.first(count) if spread else np.random.default_rng(0).permutation(size)
+            seen = shape.of(table)
+            smoother = OverChosen(shape.kernel, seen, seen.points[order[:count]])
+            return self.scored(shape, smoother, table.y)._replace(centres=order[:count])
+
+        count, best = FEWEST_CENTRES, over(FEWEST_CENTRES, shape)
+        if self.finds_width:
+            best = _descended(lambda shape: over(count, shape), best, 2**0.5)
+            # A pattern may be too fine for the sample that was scanned.
+            fine = spread or Spread(shape(table.points))
+            fine.first(SCANNED)
+            if (finest := shape.times(4 * fine.gaps[-1])).width.min() < best.shape.width.min() / 3:
+                best = _best(best, found := over(SCANNED, finest))
+                count = SCANNED if best is found else count
+        while best.centres is not None and count < min(MOST_CENTRES, size):
+            # Many centres cost much, and do not help a fit that uses few of its degrees of freedom.
+            if count >= SCANNED and 3 * best.leverage * len(table.y) < count:
+                break
+            count, last = 2 * count, best
+            more = over(count, best.shape.times(0.8 if self.finds_width else 1))
+            if self.finds_width and more.score > last.score:
+                more = over(count, best.shape)
+            elif self.finds_width and more.score < 0.7 * last.score:
+                more = _descended(lambda shape, count=count: over(count, shape), more, 2**0.5)  # type: ignore[misc]
+            if (best := _best(last, more)).score >= (1 - _WORTHWHILE) * last.score:
+                break
+        if self.exact and size <= LARGEST_EXACT and best.centres is not None:
+            return self._exactly(table, best.shape)
+        return best
+
+
+def _descended(
+    evaluate: Callable[[Shape], Candidate], start: Candidate, step: float, most: int = 6
 ) -> Candidate:
-    """The fit of least score. With `reach`, fits that are wild within it of the data are out."""
-    data, size = table.data(), len(table.x)
-    rng = np.random.default_rng(0)
-    extremes = np.append(table.x.argmin(0), table.x.argmax(0))
-    starts = table.x[np.append(rng.integers(size, size=256), np.resize(extremes, 256))]
-    steps = rng.standard_normal(starts.shape)
-    probes = (
-        starts
-        + (reach or 0) * rng.random((512, 1)) * steps / np.linalg.norm(steps, axis=1)[:, None]
-    )
-    grid = LAMS if lams is None else lams
-    grid, status, residual, slack, left_out, coef, probed = jax.device_get(
-        _diagnose(kernel, data, grid, lams is None, probes)
-    )
-    raise_if_failed(status, grid)
-
-    # A row that shares its point leaves the centre behind, and only its own part of the leverage.
-    share = table.row_weights / table.weights[table.point]
-    fitted = table.y.T[:, table.point] - residual[..., table.point]
-    shared = (table.row_y.T - fitted) / (1 - share + share * slack[..., table.point])
-    errors = np.where(share < 1, shared, left_out[..., table.point])
-    variance = np.average(table.row_y**2, 0, table.row_weights)
-    scores = (errors**2 @ table.row_weights / np.where(variance > 0, variance, 1)).mean(1)
-    if reach is not None:
-        low, high = np.minimum(table.row_y.min(0), 0), np.maximum(table.row_y.max(0), 0)
-        margin = _WILD * (high - low)
-        wild = ((probed < low - margin) | (probed > high + margin)).any((0, 2))
-        scores = np.where(wild, np.inf, scores)
-    # Of fits that tie to rounding, take the smoothest.
-    best = np.flatnonzero(scores <= scores.min() * (1 + 1e-9))[-1]
-    return Candidate(scores[best] / size, float(grid[best]), kernel, coef[best, :, :size].T)
+    """Downhill from here, with all widths scaled alike."""
+    best = start
+    for factor in 1 / step, step:
+        for _ in range(most):
+            last, best = best, _best(best, evaluate(best.shape.times(factor)))
+            if best.score >= 0.995 * last.score:
+                break
+        if best is not start:
+            break
+    return best
 
 
-@jax.jit
-def _diagnose(
-    kernel: Kernel, data: Data, lams: jax.Array, relative: bool, probes: jax.Array
-) -> tuple:
-    system = DenseRidge.of(kernel, data)
-    columns = system.columns
-    norm = system.norm()
-    lams = lams * jnp.where(relative & (norm > 0), norm**2, 1)
-    influence, root = spectral_influence(system, lams), columns * data.size
-    coef = influence.solution * columns[None, None] / jnp.sqrt(lams)[:, None, None]
-    probed = Tiled(kernel, probes, data.x).times(coef.reshape(-1, len(root)).T)
-    residual, left_out = (r / root[None, None] for r in (influence.residual, influence.left_out()))
-    status = system.status(norm, lams)
-    return (
-        lams,
-        status,
-        residual,
-        influence.slack,
-        left_out,
-        coef,
-        probed.reshape(-1, *coef.shape[:2]),
-    )
+def reach(points: np.ndarray, unexplained: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
+    """The box that new points are kept within. Only a fit with little noise is followed beyond
+    the data, and further if they are few."""
+    share = np.clip(5 / len(points), 0.05, 0.25) * max(1 - unexplained / 0.03, 0)
+    margin = share * np.ptp(points, axis=0)
+    return points.min(0) - margin, points.max(0) + margin
 
 
-def large_fit(kernel: Kernel, table: Table, lam: float) -> np.ndarray:
-    """The coefficients at one `lam`, without a dense factorization."""
-    job = Job.of(len(table.x), table.x.shape[1], np.dtype(float), lam, outputs=table.y.shape[1])
-    given = Arguments(kernel, table.x, table.y, np.asarray(lam), table.weights, job.size, job)
-    # Recomputing a matrix of over 4 GiB is slower than storing it, and leaves room for the user.
-    here = hardware.current()
-    with hardware.planned_for(here._replace(memory=min(here.memory, 2**34))):
-        auto = AutoSolver(None, kernel, given.source, job)
-        # Below this lam, a Gaussian's steps grow far more slowly than the estimate of time assumes.
-        auto.job = job._replace(smallest_lam=max(lam, 1e-8))
-        model = fit_with(auto, Tikhonov(), given, repeats=True)
-    require_success(model, lam)
-    return np.asarray(model.coef)
+def _is_wild(smoother: Smoother, coef: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Whether, near the data, a fit leaves the range of `y` by more than that range's length."""
+    points, rng = smoother.table.points, np.random.default_rng(0)
+    extremes = np.append(points.argmin(0), points.argmax(0))
+    starts = points[np.append(rng.integers(len(points), size=256), np.resize(extremes, 256))]
+    steps = rng.standard_normal(starts.shape) * np.minimum(points.std(0), 1)
+    probes = np.clip(starts + rng.random((512, 1)) * steps, *reach(points))
+    found = values(smoother.kernel, probes, smoother.centres, coef)
+    low, high = min(y.min(), 0), max(y.max(), 0)
+    return np.asarray(((found < 2 * low - high) | (found > 2 * high - low)).any(1))
