@@ -149,6 +149,18 @@ PROGRAMS = {
     "sweep, 256 centres, T = 2^20, float64": lambda: sweep(
         rough(10), [2**20], estimator=jc.estimators.Nystrom(256)
     ),
+    "sweep, gradient flow, T = 2048, float64": lambda: sweep(
+        rough(10), [2048], estimator=jc.estimators.GradientFlow()
+    ),
+    "sweep, Huber, T = 2^20, float64": lambda: sweep(
+        smooth(1), [2**20], ONE, jc.estimators.Huber(0.3)
+    ),
+    "sweep, Lasso, T = 2048, float64": lambda: sweep(
+        rough(10), [2048], COARSE, jc.estimators.Lasso()
+    ),
+    "sweep, selected and averaged, T = 2^20, float64": lambda: sweep(
+        smooth(1), [2**20], estimator=jc.estimators.Averaged(8, jc.estimators.Selected())
+    ),
     "gradient of expected_error, T = 2048, float32": lambda: error_gradient(rough(10), 2048),
 }
 
