@@ -43,6 +43,7 @@ PYTREE_METHODS = {
 }
 INTERNAL = {
     "Sweep.about",
+    "Sweep.widened",
     "Constants.second_moments",
     "Constants.spectral_target",
     "Operators.integral",

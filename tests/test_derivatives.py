@@ -198,7 +198,7 @@ def test_a_failed_solve_poisons_its_derivative():
 
 
 def test_a_second_derivative_through_a_scan():
-    """Before jax 0.12, reverse mode strips the rules that it needs, and it must then be NaN."""
+    """Before jax 0.12, reverse mode would strip the rules that it needs."""
 
     def loss(width, y):
         return jc.fit(k.Gaussian(width), X, y, 1e-3).coef.sum()
@@ -207,8 +207,7 @@ def test_a_second_derivative_through_a_scan():
         jax.hessian(lambda width: jax.lax.map(lambda y: loss(width, y), np.stack([Y, Y])).mean())
     )(0.3)
     around = [svd_coef(gaussian(X, X, width), Y, 1e-3).sum() for width in (0.2999, 0.3, 0.3001)]
-    expected = np.diff(around, 2)[0] / 1e-8 if jax.__version_info__ >= (0, 12) else np.nan
-    np.testing.assert_allclose(looped, expected, 1e-4)
+    np.testing.assert_allclose(looped, np.diff(around, 2)[0] / 1e-8, 1e-4)
 
 
 @pytest.mark.parametrize("kind", ["jvp", "vjp", "second"])

@@ -6,6 +6,7 @@ import jax
 import matplotlib.pyplot as plt
 import pytest
 import reference
+from tutorial import code_blocks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -31,7 +32,7 @@ def run(tmp_path, monkeypatch):
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 def test_examples_run(page, run):
-    run(page, re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+    run(page, code_blocks(page))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)

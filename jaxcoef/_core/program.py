@@ -11,7 +11,7 @@ import hashlib
 import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import equinox as eqx
 import jax
@@ -21,13 +21,23 @@ from jax import Array
 from jax.dtypes import float0
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params, primitives
 from jax.extend.linear_util import WrappedFun
+from jax.lax import stop_gradient
 
 from .placement import as_traced
 
 # The derivatives up to which two programs must have the same custom rules.
 _ORDERS = 3
 _OPAQUE = "pure_callback", "io_callback", "buffer_callback", "ffi_call"
+_NUMBER, _EXPONENT = "number", "exponent"
 _NO_MESH = jax.sharding.AbstractMesh((), ())
+
+
+class Numbers(NamedTuple):
+    """What a program takes beside its arguments."""
+
+    constants: Sequence
+    literals: Sequence
+    exponents: Sequence
 
 
 class Program:
@@ -35,8 +45,11 @@ class Program:
 
     def __init__(self, jaxpr: Jaxpr, outputs: Any) -> None:
         self._jaxpr, self._outputs = jaxpr, outputs
-        self._structure = _structure(jaxpr, _is_lifted)
-        self._key = self._structure, outputs, _derivative_rules(jaxpr, _ORDERS)
+        self._key = (
+            _structure(jaxpr, _NUMBER, _EXPONENT),
+            outputs,
+            _derivative_rules(jaxpr, _ORDERS),
+        )
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -60,11 +73,10 @@ class Program:
         return any(e.primitive.name in _OPAQUE for e in operations(self._jaxpr))
 
     def digest(self) -> str:
-        """A hash of the operations that is the same in every process."""
-        return hashlib.sha256(_text(self._structure).encode()).hexdigest()[:16]
+        """A hash of the operations and their exponents that is the same in every process."""
+        return hashlib.sha256(_text(_structure(self._jaxpr, _NUMBER)).encode()).hexdigest()[:16]
 
-    def __call__(self, numbers: tuple[Sequence, Sequence], *arguments: Array) -> Array:
-        constants, literals = numbers
+    def __call__(self, numbers: Numbers, *arguments: Array) -> Array:
         typed = []
         for argument, variable in zip(arguments, self._jaxpr.invars, strict=True):
             aval: Any = variable.aval
@@ -72,28 +84,32 @@ class Program:
                 raise ValueError(f"expected a point of shape {aval.shape}, got {argument.shape}")
             typed.append(argument if argument.dtype == aval.dtype else argument.astype(aval.dtype))
 
-        def run(constants: Sequence, literals: Sequence, typed: Sequence) -> Array:
-            values = evaluate(self._jaxpr, constants, typed, literals=iter(literals))
+        def run(numbers: Numbers, typed: Sequence) -> Array:
+            # The slope in an exponent is NaN for a negative base, and would spread.
+            exponents = (
+                e if isinstance(e, np.ndarray) else stop_gradient(e) for e in numbers.exponents
+            )
+            lifted = {_NUMBER: iter(numbers.literals), _EXPONENT: exponents}
+            values = evaluate(self._jaxpr, numbers.constants, typed, lifted=lifted)
             return self._outputs.unflatten(map(jnp.asarray, values))
 
-        return as_traced(run, [v.aval for v in self._jaxpr.constvars])(constants, literals, typed)
+        return as_traced(run, [v.aval for v in self._jaxpr.constvars])(numbers, typed)
 
 
-def trace(function: Callable[..., Array], *arguments: Any) -> tuple[Program, tuple]:
+def trace(function: Callable[..., Array], *arguments: Any) -> tuple[Program, Numbers]:
     """Split a function of arguments with these shapes into its program and its numbers."""
     # The new lambda defeats JAX's cache of traces.
     with jax.default_matmul_precision("highest"), jax.sharding.use_abstract_mesh(_NO_MESH):
         traced: Any = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)
         closed, shapes = traced(*arguments)
     _require_indices_in_range(closed.jaxpr)
-    literals = [
-        np.array(atom.val, atom.aval.dtype)
-        for equation in closed.jaxpr.eqns
-        for position, atom in enumerate(equation.invars)
-        if _is_lifted(equation, position)
-    ]
+    lifted: dict[str, list] = {_NUMBER: [], _EXPONENT: []}
+    for equation in closed.jaxpr.eqns:
+        for position, atom in enumerate(equation.invars):
+            if role := _role(equation, position):
+                lifted[role].append(np.array(atom.val, atom.aval.dtype))
     constants = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]
-    return Program(closed.jaxpr, jax.tree.structure(shapes)), (constants, literals)
+    return Program(closed.jaxpr, jax.tree.structure(shapes)), Numbers(constants, *lifted.values())
 
 
 def _require_indices_in_range(jaxpr: Jaxpr) -> None:
@@ -115,18 +131,18 @@ def _require_indices_in_range(jaxpr: Jaxpr) -> None:
                 )
 
 
-def _is_lifted(equation: Any, position: int) -> bool:
-    atom = equation.invars[position]
-    # XLA turns a power of 0.5 or 2.0 into a square root or a product only if it sees the value.
-    is_exponent = equation.primitive is primitives.pow_p and position == 1
-    return (
-        isinstance(atom, Literal)
-        and jnp.issubdtype(equation.invars[position].aval.dtype, jnp.floating)
-        and not is_exponent
-    )
+def _role(equation: Any, position: int) -> str | None:
+    """What an input is, if it is a literal that the program takes as an argument."""
+    atom: Any = equation.invars[position]
+    if not (isinstance(atom, Literal) and jnp.issubdtype(atom.aval.dtype, jnp.floating)):  # type: ignore[attr-defined]
+        return None
+    if equation.primitive is not primitives.pow_p or position == 0:
+        return _NUMBER
+    # XLA turns these powers into a square root or a product, but only if it sees their values.
+    return None if atom.val == 0.5 or float(atom.val).is_integer() else _EXPONENT
 
 
-def _structure(jaxpr: Jaxpr, is_lifted: Callable[[Any, int], bool]) -> Hashable:
+def _structure(jaxpr: Jaxpr, *lifted: str) -> Hashable:
     serial = itertools.count()
     names: dict[Any, int] = {}
 
@@ -143,7 +159,8 @@ def _structure(jaxpr: Jaxpr, is_lifted: Callable[[Any, int], bool]) -> Hashable:
             equation.primitive,
             _fingerprint(tuple(equation.params.items())),
             tuple(
-                a.aval if is_lifted(equation, i) else use(a) for i, a in enumerate(equation.invars)
+                a.aval if _role(equation, i) in lifted else use(a)
+                for i, a in enumerate(equation.invars)
             ),
             define(equation.outvars),
         )
@@ -154,9 +171,9 @@ def _structure(jaxpr: Jaxpr, is_lifted: Callable[[Any, int], bool]) -> Hashable:
 
 def _fingerprint(value: Any) -> Hashable:
     if isinstance(value, ClosedJaxpr):
-        return _fingerprint(tuple(value.consts)), _structure(value.jaxpr, lambda *_: False)
+        return _fingerprint(tuple(value.consts)), _structure(value.jaxpr)
     if isinstance(value, Jaxpr):
-        return _structure(value, lambda *_: False)
+        return _structure(value)
     if isinstance(value, tuple):
         return tuple(map(_fingerprint, value))
     if isinstance(value, np.ndarray | jax.Array):
@@ -234,7 +251,7 @@ def evaluate(
     constants: Sequence,
     arguments: Sequence,
     apply: Callable[[Any, list], list] = bind,
-    literals: Iterator | None = None,
+    lifted: dict[str, Iterator] | None = None,
 ) -> list:
     """Run each operation with `apply`, looking inside nested `jit`s."""
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
@@ -244,7 +261,7 @@ def evaluate(
 
     for equation in jaxpr.eqns:
         inputs = [
-            next(literals) if literals and _is_lifted(equation, position) else read(atom)
+            next(lifted[role]) if lifted and (role := _role(equation, position)) else read(atom)
             for position, atom in enumerate(equation.invars)
         ]
         if equation.primitive is primitives.jit_p:

@@ -11,7 +11,11 @@ from .checks import is_traced
 
 
 class Status(enum.IntEnum):
-    """The codes in `model.status` and `study.status`. `OK` is 0."""
+    """Why a fit failed, as the codes in `model.status` and `study.status` give it. `OK` is 0.
+
+    Compiled code cannot raise, so it returns one of these beside values that are NaN.
+    `Status(code).advice` says what to change.
+    """
 
     OK = 0
     BAD_ARGUMENT = enum.auto()

@@ -81,11 +81,13 @@ def keeping_custom_rules(function: Callable[..., Any], *arguments: Any) -> Any:
 keeping_custom_rules.defjvp(sparse_jvp, symbolic_zeros=True)
 
 
-def scan_unless_single(step: Callable[[Any, Array], tuple], start: Any, items: Array) -> Any:
-    """The outputs of a `scan`. Before jax 0.12, one would lose a solver's second derivatives."""
-    if len(items) > 1:
-        return lax.scan(step, start, items)[1]
-    return jax.tree.map(lambda leaf: leaf[None], step(start, items[0])[1])
+def safe_from_scan(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a call from a derivative rule: the same function, whose own rule outlasts a `scan`.
+
+    Reverse mode takes one checkpoint away, and the other hides the rule while the scan is split.
+    """
+    hide = partial(jax.checkpoint, prevent_cse=False)
+    return hide(hide(function))
 
 
 def scan_tiles(visit: Callable[[Any, Any], tuple], start: Any, tiles: Any) -> tuple[Any, Any]:

@@ -40,6 +40,10 @@ class Arguments(NamedTuple):
     def source(self) -> Given:
         return Given(self.x, self.y, self.weights, self.size)
 
+    @property
+    def is_in_files(self) -> bool:
+        return any(isinstance(array, Mapped) for array in (self.x, self.y, self.weights))
+
     def at(self, lam: Any) -> "Arguments":
         job = self.job._replace(lams=np.size(lam))
         return self._replace(lam=checks.cast(lam, job.dtype), job=job)

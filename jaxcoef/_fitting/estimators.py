@@ -225,7 +225,11 @@ def with_solver(
 
 
 class Tikhonov(Estimator):
-    """The paper's estimator, and the default: `coef = (K'K + lam * T**2)**-1 K'y`."""
+    """The paper's estimator, and the default: `coef = (K'K + lam * T**2)**-1 K'y`.
+
+    It serves any kernel, with every solver, and has derivatives in all that `fit` takes. Its bias
+    cannot fall faster than `lam`, so `Iterated` does better for a very smooth target.
+    """
 
     def fit(self, sample: Training, lams: Lams) -> Fit:
         return sample.tikhonov(lams)

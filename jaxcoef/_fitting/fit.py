@@ -9,8 +9,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from .._core import progress
+from .._core import hardware, progress
 from .._core.checks import is_traced
+from .._core.function import is_opaque
 from .._core.numerics import poison
 from .._core.placement import (
     SPREADING_PAYS,
@@ -33,6 +34,7 @@ from .arguments import Arguments, checked_lam
 from .centres import over
 from .estimators import Estimator, with_solver
 from .model import Model, with_series
+from .padding import may_pad, padded, shared_length
 from .predictor import Fitted, Predictor
 from .users_function import as_estimator
 
@@ -51,6 +53,11 @@ def fit(
     estimator: Any = None,
 ) -> Any:
     """Minimize `mean(weights * (K @ coef - y)**2) + lam * T * sum(coef**2)` for every `lam`.
+
+    With `K[i, j] = kernel(x[i], x[j])` and no weights, the solution is `coef = (K'K + lam *
+    T**2)**-1 K'y`. Predictions are accurate to 1e-6 in float64 and to 1e-3 in float32, for any
+    `lam` from `lam_floor`. The time is linear in `T` where `solvers.LowRank` serves, and otherwise
+    quadratic.
 
     Args:
         kernel: a built-in kernel, or any JAX function of a point and a centre, each of shape
@@ -106,18 +113,45 @@ def fit_with(
     """For a staged estimator. A failure is left in the status."""
 
     def call(solver: Solver) -> Fitted:
+        is_padded = _padding_pays(given, estimator, solver, auto)
+        x, *others = (_padded(given) if is_padded else given).traced[1:]
+
         def run(x: Any) -> tuple[Any, Series | None]:
-            return _fit(repeats, estimator, solver, auto.kernel, x, *given.traced[2:])
+            return _fit(repeats, estimator, solver, auto.kernel, x, *others)
 
         if given.job.size < SPREADING_PAYS:
-            model, series = run(given.x)
+            model, series = run(x)
         else:
-            spreads = solver.spreads and auto.job.devices > 1 and not mesh_of(given.x)
-            placed = partial(on_all_devices, run, given.x) if spreads else partial(run, given.x)
+            spreads = solver.spreads and auto.job.devices > 1 and not mesh_of(x)
+            placed = partial(on_all_devices, run, x) if spreads else partial(run, x)
             model, series = progress.shown(placed, solver.seconds(auto.job))
+        if is_padded and not estimator.centre_count(1):
+            model = model.over_first(len(given.x))
         return with_series(model, series) if series else model
 
     return auto.run(call)
+
+
+def _padding_pays(given: Arguments, estimator: Estimator, solver: Solver, auto: AutoSolver) -> bool:
+    job, rows = auto.job, len(given.x)
+    if (length := shared_length(rows)) == rows or job.devices > 1 or given.is_in_files:
+        return False
+    # A user's own code may see the padding.
+    if estimator.is_users or is_opaque(solver):
+        return False
+    if estimator.centre_count(length) != estimator.centre_count(rows):
+        return False
+    # Up to a quarter more work must take less than a compilation, and must fit.
+    is_light = rows <= 1024 or (
+        job.solves * solver.seconds(job) < 5 and solver.memory(job) < hardware.memory() / 2
+    )
+    numbers = max(job.columns * job.lams * job.outputs, rows * (job.dim + job.outputs))
+    return is_light and may_pad(numbers, given.traced, auto.kernel, estimator, solver)
+
+
+def _padded(given: Arguments) -> Arguments:
+    x, y, weights = jax.tree.map(padded, (given.x, given.y, given.weights))
+    return given._replace(x=x, y=y, weights=weights)
 
 
 @partial(jax.jit, static_argnums=0)

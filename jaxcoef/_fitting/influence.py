@@ -24,13 +24,15 @@ from jaxtyping import Array, Float, Int
 from .._core import tolerances
 from .._core.hardware import tile_rows
 from .._core.numerics import matmul, nonzero, poison
-from .._core.workarounds import one_at_a_time_on_cpu
+from .._core.workarounds import any_in_batch, one_at_a_time_on_cpu, rerun_if
+from .._kernels.operator import Skeleton
 from .._sampling.data import Data
 from .._sampling.source import Sample
 from .._solvers.base import Directions
 from .._solvers.centres import Design, Factors
-from .._solvers.dense import DenseRidge
+from .._solvers.dense import BySVD, DenseRidge, ThinRidge, thin_form
 from .._solvers.derivative import Lams
+from .._solvers.skeleton import is_harmless
 from .._solvers.spectrum import row_products, tikhonov
 
 # Up to this size, one row may decide its own fitted value, and the whole matrix is cheap.
@@ -113,12 +115,13 @@ def scored(sample: Sample) -> Scored:
         points = jnp.pad(centres.points, [(0, rows - len(centres.points)), (0, 0)], "edge")
         sample = sample._replace(centres=centres._replace(points=points))
     data = sample.whole()
-    system = DenseRidge(sample.gram(data).stored(), *DenseRidge.terms(data, sample.centres))
-    return (_OverManyCentres if sample.centres else _OverRows)(system)
+    gram = sample.gram(data)
+    system = DenseRidge(gram.stored(), *DenseRidge.terms(data, sample.centres))
+    return _OverManyCentres(system) if sample.centres else _OverRows(system, thin_form(gram))
 
 
 def spectral_influence(
-    system: DenseRidge, lam: Lams, drops_centres: bool = True, svd: tuple | None = None
+    system: BySVD, lam: Lams, drops_centres: bool = True, svd: tuple | None = None
 ) -> Influence:
     """The influence of the weighted problem, whose residuals carry `sqrt(weights)`."""
     u, s, vt = svd or system.svd()
@@ -130,12 +133,26 @@ def spectral_influence(
     if not drops_centres:
         return rows
     coupling = matmul(passed, u.T * vt)
-    return Influence(*rows[:3], matmul(passed * z, vt), coupling, coupling, matmul(kept, vt**2))
+    both = Influence(*rows[:3], matmul(passed * z, vt), coupling, coupling, matmul(kept, vt**2))
+    if len(s) == len(u):
+        return both
+    # A thin factorization leaves out the directions that no fit can follow.
+    return both._replace(
+        residual=both.residual + (system.weighted_y()[None] - row_products(z, u)),
+        slack=both.slack + (1 - (u**2).sum(1))[None, None],
+        shrinkage=both.shrinkage + (1 - (vt**2).sum(0))[None, None],
+    )
+
+
+def _is_resolved(slack: Array) -> Array:
+    """A row that decides its own fitted value loses a slack that is found by subtraction."""
+    least = 10 * jnp.finfo(slack.dtype).eps / tolerances.ACCURACY(slack.dtype)
+    return (slack > least).all((1, 2))
 
 
 def totals_along(directions: Directions, sample: Sample, lam: Lams) -> Totals:
     """The same for a matrix of low rank, by one more pass over the rows."""
-    squares, left, right, cross = directions
+    squares, left, right, cross, _ = directions
     gains, root = tikhonov(squares, lam[:, None]), jnp.sqrt(lam)[:, None, None]
     solutions, gains = gains * cross[None], gains / sample.size.astype(lam.dtype)
 
@@ -167,8 +184,25 @@ class _Whole(Scored):
 
 
 class _OverRows(_Whole):
+    # A skeleton of the matrix, and its error.
+    thin: tuple[Skeleton, Array] | None
+
     def by_spectrum(self, lam: Lams) -> Totals:
-        return spectral_influence(self.system, lam).totals(is_weighted=True)
+        def whole() -> Totals:
+            return spectral_influence(self.system, lam).totals(is_weighted=True)
+
+        if self.thin is None:
+            return whole()
+        system = ThinRidge(self.thin[0], self.system.weights, self.system.columns, self.system.y)
+
+        def quick() -> tuple[Totals, Array]:
+            found = spectral_influence(system, lam)
+            holds = _is_resolved(found.slack) & _is_resolved(found.shrinkage)
+            return found.totals(is_weighted=True), holds
+
+        is_too_rough = any_in_batch(~is_harmless(self.thin[1], system.norm(), lam, 2))
+        totals, holds = lax.cond(is_too_rough, lambda: (Totals(*4 * [lam]), lam < 0), quick)
+        return rerun_if(~holds, whole, totals)
 
     def by_inverse(self, lam: Lams) -> Totals:
         a, weights, root = self.matrix, self.system.weights, jnp.sqrt(lam[0])
@@ -229,14 +263,11 @@ class _OverFewCentres(Scored):
         return self._totals(turn, matmul(cross, inverse)[None], leverages, True)
 
     def _totals(self, turn: Array, t: Array, leverages: Callable, reversible: bool) -> Totals:
-        least = 10 * jnp.finfo(t.dtype).eps / tolerances.ACCURACY(t.dtype)
-
         def term(block: Data) -> Totals:
             z, weights = self.design.features(block, turn), block.row_weights
             slack = 1 - weights[None, None] * leverages(z)
             totals = Influence(block.y.T[None] - matmul(t, z), slack, weights).totals()
-            # A row that decides its own fitted value has lost its slack to cancellation.
-            return totals._replace(left_out=poison(totals.left_out, (slack > least).all((1, 2))))
+            return totals._replace(left_out=poison(totals.left_out, _is_resolved(slack)))
 
         return self.design.total(term, reversible)
 

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._core import checks
+from .._core.function import replaced
 from .._core.numerics import poison
 from .._core.placement import on_any_mesh
 from .._core.status import Status, first_failure, flag
@@ -21,11 +22,15 @@ from .._solvers.fits import Nodes, OverCentres
 from .._solvers.series import ChebyshevSeries, Series, Shortcut
 from .._solvers.shortcut import OwnFeatures, Pickled
 from . import model_file
+from .padding import cut, may_pad, padded, shared_length
 from .predictor import Fitted, flat_places
 
 
 class Model(Fitted):
-    """`f(x) = sum(coef[j] * kernel(x, centres[j]))`, for each `lam`. Made by `fit`.
+    """The fitted function `f(x) = sum(coef[j] * kernel(x, centres[j]))`, for each `lam`.
+
+    `fit` makes it. Call it to predict, and index it to pick one `lam`. It is a pytree, so it passes
+    through `jit`, `vmap` and `grad`.
 
     Attributes:
         coef: the coefficients, of shape `lam.shape + y.shape`; NaN where the fit failed.
@@ -58,7 +63,23 @@ class Model(Fitted):
 
     def predictions(self, x: Points) -> tuple[Array, Array | None]:
         self.kernel.require_points(x, self.centres)
-        return predict(self, series_of(self), x)
+        series, points, centres = series_of(self), x.shape[0], self.centres.shape[-2]
+        if checks.is_traced(x) or self.centres.ndim > 2:
+            return predict(self, series, x)
+        is_shared = (shared_length(points), shared_length(centres)) == (points, centres)
+        # With a series, a prediction takes far less time than a copy of many coefficients.
+        numbers = max(self.coef.size // centres * points, 16 * self.coef.size)
+        if is_shared or not may_pad(numbers, self, x):
+            return predict(self, series, x)
+        axis = self.status.ndim
+        wider = replaced(self, centres=padded(self.centres), coef=padded(self.coef, axis, 0))
+        values, status = predict(wider, series, padded(x))
+        return cut(values, points, axis), status
+
+    def over_first(self, count: int) -> "Model":
+        """Without the later centres, whose coefficients must be 0."""
+        coef = cut(self.coef, count, self.status.ndim)
+        return replaced(self, coef=coef, centres=cut(self.centres, count))
 
     def __getitem__(self, index: Any) -> "Model":
         """The fits at these places in `lam`, indexed as `lam` itself would be.

@@ -16,13 +16,14 @@ from .._core.tangents import is_perturbed, sparse_jvp
 from .._kernels.algebra import Kernel, KernelLike
 from .._sampling.source import Given, Sample
 from .._solvers.admission import admit
+from .._solvers.base import Solver
 from .._solvers.centres import OnCentres
 from .._solvers.dense import Dense
 from .._solvers.derivative import Lams
 from .arguments import Arguments, checked_lam
 from .centres import over
 from .estimators import Estimator, Tikhonov
-from .influence import Scored, Totals, scored
+from .influence import Scored, Totals, scored, totals_along
 
 Criterion = Callable[[Totals], Lams]
 
@@ -36,6 +37,11 @@ def loo_error(
     Each residual comes from a fit without that row and its centre, with `lam * T**2` held fixed.
     The arguments are those of `fit`. It costs one `Dense` factorization. Given `centres` all stay
     in each fit, `lam * T * m` is held fixed, and the time is linear in `T`.
+
+    Example:
+        >>> import jaxcoef as jc
+        >>> round(float(jc.loo_error(jc.kernels.Constant(), [0, 1], [2, 2], lam=0.25)), 3)
+        1.0
     """
     return _checked_score(Totals.loo, kernel, x, y, lam, weights, centres)
 
@@ -95,6 +101,20 @@ def _score(
         flag(jnp.isnan(values), Status.BELOW_PRECISION),
     )
     return poison(values, status == 0).reshape(lam.shape), status
+
+
+@partial(jax.jit, static_argnums=0)
+def streamed_score(
+    criterion: Criterion, solver: Solver, kernel: Kernel, source: Given, lams: Lams
+) -> tuple[Array, Array]:
+    """The same in two passes over the rows, by a solver that has exact `directions`."""
+    solver = solver.set_up(kernel, source)
+    sample = Tikhonov().summed(Sample(kernel, source, source.size, reversible=False), solver)
+    directions = solver.directions(sample, lams)
+    assert directions
+    values = criterion(totals_along(directions, sample, lams)) / source.size
+    finite = flag(~jnp.isfinite(values), Status.NOT_FINITE)
+    return values, first_failure(source.overview(kernel)[1], directions.status, finite)
 
 
 def _by_inverse(criterion: Criterion, fits: Scored, lam: Lams) -> Lams:

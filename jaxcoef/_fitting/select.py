@@ -23,6 +23,7 @@ from .folds import Folds, Latest, Part
 from .influence import CLOSED_FORMS, require_criterion
 from .scale import lam_scale
 from .scores import score as closed_form
+from .scores import streamed_score
 from .users_function import as_estimator
 
 # The longest that one fit may take, by estimate, in a search of smaller lam.
@@ -73,20 +74,32 @@ def select(
 ) -> Selection:
     """Choose `lam` by cross-validation, and fit there.
 
+    It runs on the host, so it cannot be traced. Inside a compiled call, use `estimators.Selected`.
+
     Args:
         kernel: as in `fit`, like `x`, `y`, `weights` and `centres`.
         lams: the grid. By default, four values a decade from `sup|k|**2` down to 1e-12 of it.
             Past 4096 rows it stops near 1e-9, and goes on if the best lies there and a fit is
             estimated to take under two minutes.
         criterion: "loo", "gcv", "kfold", or "holdout", which scores on the latest rows and so suits
-            drifting data. "loo" and "gcv" need a dense factorization: past 4096 rows and as many
-            centres they give way to "kfold", unless `solver` is `Dense()`.
+            drifting data. "loo" and "gcv" are exact up to 4096 rows or centres, and at any size
+            with `solver=Dense()` or where `LowRank()` serves. Elsewhere they give way to "kfold".
         folds: for "kfold". Each run of that many rows gives one to each fold, in a random turn.
         holdout: for "holdout", the fraction of the rows to score on.
         solver: as in `fit`, like `estimator`. For an estimator other than the default and
             `Nystrom`, "loo" and "gcv" give way to "kfold", and the default grid stops at 1e-9 of
             its own scale.
         dtype: float64 or float32, whatever JAX's own setting is.
+
+    Returns:
+        A `Selection`, with the chosen `lam`, every score, and the model.
+
+    Example:
+        >>> import jaxcoef as jc, numpy as np
+        >>> x = np.linspace(0, 1, 32)
+        >>> chosen = jc.select(jc.kernels.Gaussian(0.3), x, x**2 + 0.01 * (-1) ** np.arange(32))
+        >>> chosen.criterion, round(float(chosen.model(0.5)), 2)
+        ('loo', 0.25)
     """
     dtype, estimator = checks.driver_dtype(dtype), over(centres, as_estimator(estimator))
     criterion = require_criterion(criterion)
@@ -109,32 +122,37 @@ def select(
         else:
             grid = np.ravel(np.asarray(checks.regularization("lams", lams)))
             auto, deeper = solver_for(grid), None
-        if criterion in CLOSED_FORMS and not (auto.factorizes and estimator.is_tikhonov):
-            criterion = "kfold"
 
-        def score(grid: np.ndarray, auto: AutoSolver) -> Any:
-            if criterion in CLOSED_FORMS:
-                values, status = closed_form(CLOSED_FORMS[criterion], estimator, given.at(grid))
-                if lams is not None or status.all():
-                    raise_if_failed(status, grid)
-                return values
-            splits = _folds(rows, folds) if criterion == "kfold" else _latest(rows, holdout)
-            return _cross_validate(
-                given, grid, splits, estimator, auto, skips_failures=lams is None
-            )
+        def score(grid: np.ndarray, auto: AutoSolver) -> tuple[np.ndarray, str]:
+            """The scores, and the criterion that gave them."""
+            if (form := CLOSED_FORMS.get(criterion)) and estimator.is_tikhonov:
+                if auto.factorizes:
+                    values, status = closed_form(form, estimator, given.at(grid))
+                    if lams is not None or status.all():
+                        raise_if_failed(status, grid)
+                    return np.asarray(values), criterion
+                if linear := auto.exact_moments():
+                    values, status = streamed_score(
+                        form, linear, given.kernel, given.source, given.at(grid).lam
+                    )
+                    if not np.any(status):
+                        return np.asarray(values), criterion
+            splits = _latest(rows, holdout) if criterion == "holdout" else _folds(rows, folds)
+            values = _cross_validate(given, grid, splits, estimator, auto, lams is None)
+            return values, "holdout" if criterion == "holdout" else "kfold"
 
-        scores = np.asarray(score(grid, auto))
+        scores, used = score(grid, auto)
         if deeper is not None and np.nanargmin(scores) == 0:
             # The quick grid was too short. A kernel that expands takes few steps at any lam.
             patient = solver_for(deeper)
             job = patient.job._replace(smallest_lam=1e-6 * scale) if auto.linear else patient.job
             if patient.choose(job).seconds(job) <= _PATIENCE_SECONDS:
                 grid, auto = deeper, patient
-                scores = np.asarray(score(grid, auto))
+                scores, used = score(grid, auto)
         lam = float(grid[np.nanargmin(scores)])
         model = _fit(given, lam, estimator, auto)
         require_success(model, lam)
-        return Selection(lam, grid, scores, jax.device_get(model), criterion)
+        return Selection(lam, grid, scores, jax.device_get(model), used)
 
 
 def _default_grids(

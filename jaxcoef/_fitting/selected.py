@@ -114,12 +114,8 @@ class Selected(Wrapper):
 
     def _scores(self, sample: Sample, lams: Lams, solver: Solver) -> tuple[Lams, Array]:
         centres = len(sample.centres.points) if sample.centres else 0
-        if self._has_closed_form and (directions := solver.directions(sample)):
-            # The solve gives the status alone, from the same factorization.
-            totals, status = (
-                totals_along(directions, sample, lams),
-                solver.solve(sample, lams).status,
-            )
+        if self._has_closed_form and (directions := solver.directions(sample, lams)):
+            totals, status = totals_along(directions, sample, lams), directions.status
         elif self._may_factorize(sample.source.capacity, centres) and not solver.tolerance:
             totals, status = (fits := scored(sample)).by_spectrum(lams), fits.status(lams)
         else:

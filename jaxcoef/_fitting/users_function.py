@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from .._core import checks, tolerances
 from .._core.function import Function, staged_call
+from .._core.program import Numbers
 from .._core.status import Status, flag
 from .._kernels.algebra import Constant, Kernel
 from .._sampling.source import Sample
@@ -46,8 +47,8 @@ class UsersFunction(Estimator):
             values = FromFunction.of(predict, job.lams, 1).values
             predictors.append(at_one_point(values, job.dim, job.dtype))
             # A bare literal would be part of the program, and a new value would compile again.
-            constants, literals = predictors[0].numbers
-            return constants, [jnp.multiply(value, 1) for value in literals]
+            constants, *literals = predictors[0].numbers
+            return Numbers(constants, *jax.tree.map(lambda value: jnp.multiply(value, 1), literals))
 
         y = (job.size, job.outputs) if job.outputs > 1 else (job.size,)
         examples = (

@@ -71,7 +71,11 @@ class Factored(Kernel):
 
 
 class Custom(Kernel):
-    """Any JAX function of two points. Calls wrap it for you; wrap it yourself to use `+` or `*`."""
+    """The kernel `function(x, u)`, for any JAX function of a point and a centre.
+
+    Both have shape `(d,)`, and the result is one real number. Every call wraps a plain function for
+    you, so you need this class only to combine two functions by `+`, `-` or `*`.
+    """
 
     function: Function
 
@@ -83,7 +87,11 @@ class Custom(Kernel):
 
 
 class Constant(Kernel):
-    """`k(x, u) = value`."""
+    """The kernel `k(x, u) = value`, of rank 1.
+
+    Adding it to another kernel gives the fit an intercept, which is penalized like the rest.
+    `kernel + 1` does the same.
+    """
 
     value: Number
 

@@ -18,7 +18,12 @@ from .radial import per_dimension
 
 
 class FiniteRank(Factored):
-    """`phi(x) @ psi(u)` for two feature maps; `psi` defaults to `phi`."""
+    """The kernel `phi(x) @ psi(u)`, for two JAX functions that map a point to equally many
+    features.
+
+    `psi` is `phi` by default. `LowRank` fits it exactly and in linear time, in any dimension, for
+    up to 4096 features.
+    """
 
     phi: Function
     psi: Function
@@ -41,7 +46,11 @@ class FiniteRank(Factored):
 
 
 class Polynomial(Kernel):
-    """`(scale * x @ u + offset) ** degree`."""
+    """The polynomial kernel `(scale * x @ u + offset)**degree`.
+
+    In `d` dimensions its rank is `comb(d + degree, d)`, and up to a rank of 4096 `LowRank` fits it
+    exactly. `degree` is a positive integer. `scale` is a number, or one for each dimension.
+    """
 
     degree: int = eqx.field(static=True)
     scale: Number

@@ -13,7 +13,10 @@ from .radial import per_dimension
 
 
 class Tanh(Kernel):
-    """`tanh(scale * x @ u + offset)`. Indefinite."""
+    """The sigmoid kernel `tanh(scale * x @ u + offset)`.
+
+    It is smooth and indefinite. `scale` is a number, or one for each dimension.
+    """
 
     scale: Number
     offset: Number
@@ -27,7 +30,10 @@ class Tanh(Kernel):
 
 
 class Shifted(Kernel):
-    """`kernel(x, u + shift)`: each bump stands beside its centre. Asymmetric."""
+    """The asymmetric kernel `kernel(x, u + shift)`, in which each bump stands beside its centre.
+
+    `shift` is a number, or one for each dimension.
+    """
 
     kernel: Kernel
     shift: Number
@@ -41,7 +47,11 @@ class Shifted(Kernel):
 
 
 class VariableWidth(Kernel):
-    """A Gaussian whose `width(u)`, a number or one per dimension, depends on the centre."""
+    """The asymmetric kernel `exp(-|(x - u) / width(u)|**2 / 2)`, whose width depends on the centre.
+
+    `width` is a JAX function of one point that gives a number, or one for each dimension. Where it
+    is not positive, the fit fails.
+    """
 
     width: Function
 
@@ -54,7 +64,18 @@ class VariableWidth(Kernel):
 
 
 class Precomputed(Kernel):
-    """`matrix[x, u]`, where points are indices: fit on `arange(T)`, and predict on later rows."""
+    """The kernel `matrix[x, u]`, for a similarity that you have computed yourself.
+
+    Its points are indices. The matrix has a column for each of the `T` training points. Its first
+    `T` rows are those points too, and any later rows are new points. So fit on `arange(T)`, and
+    predict at the numbers of the later rows. An index outside the matrix is an error.
+
+    Example:
+        >>> import jaxcoef as jc
+        >>> kernel = jc.kernels.Precomputed([[1, 0], [0, 1], [1, 1]])
+        >>> round(float(jc.fit(kernel, [0, 1], [2, 4], lam=0.25)(2)), 3)
+        3.0
+    """
 
     matrix: Number
 

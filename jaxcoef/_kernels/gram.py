@@ -26,10 +26,18 @@ _INTERMEDIATE_ENTRIES = 2**28
 def gram(kernel: KernelLike, x: Any, u: Any = None) -> Float[Array, "n m"]:
     """The matrix `K[i, j] = kernel(x[i], u[j])`.
 
+    `fit` never needs this matrix from you. A matrix that would not fit in the device's memory is
+    refused.
+
     Args:
         kernel: a built-in kernel, or any JAX function of two points of shape `(d,)`.
         x: points, of shape `(n, d)`, or `(n,)` in one dimension.
         u: centres, likewise; `x` by default.
+
+    Example:
+        >>> import jaxcoef as jc
+        >>> jc.gram(lambda x, u: x[0] - 2 * u[0], [0, 1]).tolist()
+        [[0.0, -2.0], [1.0, -1.0]]
     """
     x = checks.points("x", x)
     u = x if u is None else checks.points("u", u)

@@ -52,42 +52,73 @@ class _Radial(Kernel):
 
 
 class Gaussian(_Radial):
-    """`exp(-r**2 / 2)`, where `r = |x - u| / width`."""
+    """The Gaussian kernel `exp(-r**2 / 2)`, where `r = |x - u| / width`.
+
+    It is positive and smooth, so `LowRank` fits it in linear time in up to three dimensions.
+    `width` is a positive number, or one for each dimension.
+
+    Example:
+        >>> import jaxcoef as jc
+        >>> kernel = jc.kernels.Gaussian(1.0) - 0.5 * jc.kernels.Gaussian(2.0)
+        >>> float(jc.gram(kernel, [0.0])[0, 0])
+        0.5
+    """
 
     def __call__(self, x: Point, u: Point) -> Scalar:
         return jnp.exp(-0.5 * _squared_distance(x, u, self.width))
 
 
 class Laplace(_Radial):
-    """`exp(-r)`, where `r = |x - u| / width`."""
+    """The Laplace kernel `exp(-r)`, where `r = |x - u| / width`.
+
+    It is positive and has a kink at its centre, so linear time needs `LowRank(tol=...)`. `width` is
+    a positive number, or one for each dimension.
+    """
 
     def __call__(self, x: Point, u: Point) -> Scalar:
         return jnp.exp(-_distance(x, u, self.width))
 
 
 class Epanechnikov(_Radial):
-    """`max(0, 1 - r**2)`, where `r = |x - u| / width`. Indefinite."""
+    """The kernel `max(0, 1 - r**2)`, where `r = |x - u| / width`.
+
+    It is indefinite. Its kink at `r = 1` leaves an expected error with only one derivative in the
+    width. `width` is a positive number, or one for each dimension.
+    """
 
     def __call__(self, x: Point, u: Point) -> Scalar:
         return jnp.maximum(0, 1 - _squared_distance(x, u, self.width))
 
 
 class TruncatedL1(_Radial):
-    """`max(0, 1 - sum(|x - u| / width))`. Indefinite from two dimensions on."""
+    """The truncated l1 kernel `max(0, 1 - sum(|x - u| / width))`.
+
+    It is positive on a line and indefinite in more dimensions, and it has kinks. `width` is a
+    positive number, or one for each dimension.
+    """
 
     def __call__(self, x: Point, u: Point) -> Scalar:
         return jnp.maximum(0, 1 - _scaled_sum(jnp.abs(x - u), self.width, 1))
 
 
 class Multiquadric(_Radial):
-    """`sqrt(1 + r**2)`, where `r = |x - u| / width`. Indefinite."""
+    """The multiquadric kernel `sqrt(1 + r**2)`, where `r = |x - u| / width`.
+
+    It is smooth and indefinite, and it grows with the distance, so a fit grows away from its data.
+    `width` is a positive number, or one for each dimension.
+    """
 
     def __call__(self, x: Point, u: Point) -> Scalar:
         return jnp.sqrt(1 + _squared_distance(x, u, self.width))
 
 
 class Matern(Kernel):
-    """The Matérn kernel of half-integer order `nu`: 0.5 (which is `Laplace`), 1.5, 2.5, ..."""
+    """The Matérn kernel, which is a polynomial in `s = sqrt(2 nu) |x - u| / width` times `exp(-s)`.
+
+    At the default order it is `(1 + s) exp(-s)`. It is positive, and smoother as `nu` rises. `nu`
+    must be one of 0.5, 1.5, ..., 20.5, and 0.5 gives `Laplace`. `width` is a positive number, or
+    one for each dimension.
+    """
 
     width: Number
     nu: float = eqx.field(static=True)
@@ -110,7 +141,12 @@ class Matern(Kernel):
 
 
 class Holder(Kernel):
-    """`1 - r**exponent`, where `r = |x - u| / width`. Indefinite, and no smoother than that."""
+    """The kernel `1 - r**exponent`, where `r = |x - u| / width`.
+
+    It is indefinite. For an exponent of at most 1, it is Hölder continuous of that order and no
+    smoother, which tests the theory's assumptions. `width` is a positive number, or one for each
+    dimension.
+    """
 
     exponent: Number
     width: Number
@@ -128,7 +164,11 @@ class Holder(Kernel):
 
 
 class Periodic(Kernel):
-    """`exp(-2 sum(sin(pi (x - u) / period)**2 / width**2))`."""
+    """The periodic kernel `exp(-2 sum(sin(pi (x - u) / period)**2 / width**2))`.
+
+    It is positive and smooth. `width` and `period` are each a positive number, or one for each
+    dimension.
+    """
 
     width: Number
     period: Number

@@ -42,9 +42,9 @@ def expected_error(
 ) -> Float[Array, "*lam"]:
     """The mean `l2_error` of fits to `sample(fold_in(key, i), problem, size)`, `i < replicates`.
 
-    It is one compiled program, and differentiable in `lam` and in the problem's parameters.
-    An eager call raises, and a compiled one gives NaN, where any replicate fails, where the
-    quadrature may be 5% off, and for a derivative that would miss samples as they cross a jump.
+    It is one compiled program, and differentiable in `lam` and in the problem's parameters. An
+    eager call raises, and a compiled one gives NaN, where any replicate fails, where the quadrature
+    may be 5% off, and for a derivative that would miss samples as they cross a jump.
 
     Args:
         key: a JAX random key.
@@ -55,6 +55,13 @@ def expected_error(
         max_size: a static bound on `size`. The cost is that of `max_size`.
         solver: one of `jaxcoef.solvers`, such as the result of `solvers.choose`.
         estimator: as in `fit`.
+
+    Example:
+        >>> import jax, jaxcoef as jc
+        >>> flat = jc.Problem(jc.kernels.Constant(), lambda x: 1.0)  # the error is lam / (1 + lam)
+        >>> error = lambda lam: jc.expected_error(jax.random.key(0), flat, 10, lam, replicates=2)
+        >>> [round(float(value), 3) for value in jax.value_and_grad(error)(1.0)]
+        [0.5, 0.25]
     """
     dtype, key = checks.default_dtype(), checks.random_key(key)
     problem, lam = staged(problem, dtype), checks.regularization("lam", lam)

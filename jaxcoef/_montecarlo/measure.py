@@ -74,7 +74,11 @@ class Measure(eqx.Module):
 
 
 class Squared(Measure):
-    """The square of the L2 error. Its standard error needs noise with a finite fourth moment."""
+    """The square of the L2 error, which a sweep records as "squared".
+
+    Its mean is the quantity that many papers bound. Its standard error needs noise with a finite
+    fourth moment, and is otherwise NaN.
+    """
 
     is_square: ClassVar[bool] = True
 

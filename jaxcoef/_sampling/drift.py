@@ -56,7 +56,12 @@ def _hull(first: Bounds | None, second: Bounds | None) -> Bounds | None:
 
 
 class Mixture(Drift):
-    """`(1 - w_t) * limit + w_t * start`."""
+    """A drift whose row `t` is drawn from `(1 - w_t) * limit + w_t * start`.
+
+    The weight `w_t` is `rate**t` for a `rate` in [0, 1), or else `schedule(t)` for a JAX function
+    with values in [0, 1]. Give one of the two. The choice between the two laws is discrete, so
+    there is no derivative in the weight.
+    """
 
     start: Marginal
 
@@ -119,7 +124,12 @@ class CovariateShift(Marginal):
 
 
 class Contraction(Drift):
-    """A draw from `limit`, pulled towards `centre` by the fraction `strength * w_t`."""
+    """A drift that pulls a draw `x` from `limit` to `x + strength * w_t * (centre - x)`.
+
+    The weight `w_t` is `rate**t` for a `rate` in [0, 1), or else `schedule(t)` for a JAX function
+    with values in [0, 1]. Give one of the two. `strength` lies in [0, 1], and `centre` is a number
+    or a point.
+    """
 
     centre: Number
     strength: Number
@@ -149,7 +159,12 @@ class Contraction(Drift):
 
 
 class Shift(Drift):
-    """A draw from `limit`, moved by `offset * w_t`. With `wrap`, the box is a circle or a torus."""
+    """A drift that moves a draw `x` from `limit` to `x + offset * w_t`.
+
+    The weight `w_t` is `rate**t` for a `rate` in [0, 1), or else `schedule(t)` for a JAX function
+    with values in [0, 1]. Give one of the two. With `wrap`, a point that leaves the limit's box
+    comes back on the other side, and there is then no derivative in the drift's parameters.
+    """
 
     offset: Number
     wrap: bool = eqx.field(static=True)

@@ -101,7 +101,11 @@ def matching_dim(name: str, value: Number, dim: int) -> int:
 
 
 class Uniform(_OnBox):
-    """Uniform on a box."""
+    """The uniform law on the box from `low` to `high`.
+
+    `low` and `high` are numbers, or one for each dimension. If they are lists, `dim` follows from
+    them.
+    """
 
     def __init__(self, low: Number = 0.0, high: Number = 1.0, dim: int = 1) -> None:
         self.low, self.high, self.dim = _box(low, high, dim)
@@ -111,7 +115,11 @@ class Uniform(_OnBox):
 
 
 class Beta(_OnBox):
-    """Independent Beta(a, b) coordinates, stretched over a box."""
+    """Independent coordinates of density proportional to `t**(a - 1) * (1 - t)**(b - 1)`.
+
+    Each `t` in [0, 1] is stretched over the box from `low` to `high`. `a` and `b` are positive, and
+    every parameter may have an entry for each dimension. The quantiles are accurate to 1e-6.
+    """
 
     a: Number
     b: Number
@@ -128,7 +136,11 @@ class Beta(_OnBox):
 
 
 class TruncatedNormal(_OnBox):
-    """Independent normal coordinates, conditioned on a box within 12 `scale` of `mean`."""
+    """Independent normal coordinates, conditioned to lie in the box from `low` to `high`.
+
+    `mean` and `scale` are those before the conditioning, and every parameter may have an entry for
+    each dimension. The box must come within 12 times `scale` of `mean`.
+    """
 
     mean: Number
     scale: Number
@@ -162,9 +174,10 @@ class TruncatedNormal(_OnBox):
 
 
 class Transformed(CubeImage):
-    """The law of `function(u)` for `u` uniform on the unit cube: a quantile function, say.
+    """The law of `function(u)`, where `u` is uniform on the unit cube.
 
-    Errors are integrated as accurately as under a built-in law.
+    `function` is a JAX function from a point of shape `(dim,)` to another, such as a quantile
+    function. The law may be unbounded. Errors are integrated as accurately as under a built-in law.
     """
 
     function: Function
@@ -178,7 +191,11 @@ class Transformed(CubeImage):
 
 
 class Sampler(Law):
-    """The law of `sampler(key)`, a point. Errors are integrated by Monte Carlo."""
+    """The law of `sampler(key)`, a JAX function that draws one point of shape `(dim,)`.
+
+    Errors are integrated by Monte Carlo, to about 1e-3 or 1e-2, and its draws may differ between
+    dtypes. If you know the quantile function, prefer `Transformed`.
+    """
 
     sampler: Function
 

@@ -73,7 +73,10 @@ class _ScaleOnly(Scaled):
 
 
 class Uniform(_ScaleOnly):
-    """Bounded noise, uniform on `[-scale, scale]`."""
+    """Bounded noise, which is uniform on `[-scale, scale]`.
+
+    Its variance is `scale**2 / 3`. `scale` is a number, or a JAX function of the point.
+    """
 
     def standard(self, row: Row) -> Scalar:
         return 2 * row.uniform() - 1
@@ -83,7 +86,10 @@ class Uniform(_ScaleOnly):
 
 
 class Gaussian(_ScaleOnly):
-    """Normal, with standard deviation `scale`."""
+    """Normal noise, with mean 0 and standard deviation `scale`.
+
+    `scale` is a number, or a JAX function of the point.
+    """
 
     def standard(self, row: Row) -> Scalar:
         return row.normal()
@@ -93,7 +99,10 @@ class Gaussian(_ScaleOnly):
 
 
 class Laplace(_ScaleOnly):
-    """Two-sided exponential, with mean absolute value `scale`."""
+    """Noise of density `exp(-abs(e) / scale) / (2 * scale)`.
+
+    Its variance is `2 * scale**2`. `scale` is a number, or a JAX function of the point.
+    """
 
     def standard(self, row: Row) -> Scalar:
         return jnp.log(row.child(0).uniform() / row.child(1).uniform())
@@ -103,7 +112,12 @@ class Laplace(_ScaleOnly):
 
 
 class StudentT(Scaled):
-    """`scale` times Student's t. It has no variance at `df <= 2`, and no mean at `df <= 1`."""
+    """Noise that is `scale` times Student's t with `df` degrees of freedom.
+
+    Its variance is `scale**2 * df / (df - 2)`. At `df <= 2` that is infinite, and a sweep reports
+    medians. At `df <= 1` it has no mean either. `scale` is a number, or a JAX function of the
+    point.
+    """
 
     df: Number
 
@@ -125,7 +139,11 @@ class StudentT(Scaled):
 
 
 class Pareto(Scaled):
-    """`scale` times a Pareto variable on `[1, inf)` of tail index `shape > 1`, less its mean."""
+    """Skewed noise, `scale * (p - mean(p))`, where `P(p > t) = t**-shape` for `t >= 1`.
+
+    `shape` must be above 1. At `shape <= 2` the variance is infinite, and a sweep reports medians.
+    `scale` is a number, or a JAX function of the point.
+    """
 
     shape: Number
 
@@ -146,7 +164,10 @@ class Pareto(Scaled):
 
 
 class LogNormal(Scaled):
-    """`scale` times `exp(sigma * normal)`, less its mean."""
+    """Skewed noise, `scale * (exp(sigma * z) - exp(sigma**2 / 2))` for a standard normal `z`.
+
+    All its moments are finite. `scale` is a number, or a JAX function of the point.
+    """
 
     sigma: Number
 
@@ -162,7 +183,11 @@ class LogNormal(Scaled):
 
 
 class Sampler(Noise):
-    """The law of `sampler(key, x)`, a scalar, which should have mean zero."""
+    """The law of `sampler(key, x)`, a JAX function that draws one number at the point `x`.
+
+    It should have mean zero, which is not checked. A sweep estimates from draws whether its
+    variance is finite. The theory does not know that variance, and refuses whatever needs it.
+    """
 
     sampler: Function
 

@@ -30,6 +30,9 @@ Sample = tuple[Float[Array, "T d"], Float[Array, " T"]]
 class Problem(eqx.Module):
     """Rows `x_t ~ marginal`, `y_t = target(x_t) + noise`, and the kernel to fit with.
 
+    It describes a regression task whose truth is known, so that `sample` can draw from it and
+    `sweep` can measure the error of a fit. That error is taken under the limit of the marginal.
+
     Args:
         kernel: a built-in kernel, or any JAX function of two points.
         target: the regression function, a JAX function of one point of shape `(d,)`.
@@ -109,6 +112,15 @@ def sample(key: Array, problem: Problem, size: int) -> Sample:
 
     Row `t`, counting from 1, is drawn from `rho_t`. A shorter sample is a prefix of a longer one,
     and a float32 sample is the float64 one to within rounding.
+
+    The cost is linear in `size`, and a sample that would not fit in memory is refused.
+
+    Example:
+        >>> import jax, jaxcoef as jc
+        >>> problem = jc.Problem(jc.kernels.Gaussian(0.2), lambda x: 2 * x[0])
+        >>> x, y = jc.sample(jax.random.key(0), problem, 5)
+        >>> x.shape, bool((y == 2 * x[:, 0]).all())
+        ((5, 1), True)
     """
     dtype, size = checks.default_dtype(), sample_size("size", size)
     key, problem = checks.random_key(key), staged(problem, dtype)

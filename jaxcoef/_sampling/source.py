@@ -16,7 +16,6 @@ from .._core import checks, progress
 from .._core.filters import TIKHONOV, Filter
 from .._core.numerics import fixed_key
 from .._core.status import Status, first_failure, flag
-from .._core.workarounds import scan_unless_single
 from .._kernels.algebra import Kernel
 from .._kernels.operator import Tiled
 from .data import Centres, Data, spread_places
@@ -138,7 +137,7 @@ class Source(abc.ABC):
             return totals, use(totals, i)
 
         empty = jax.tree.map(jnp.zeros_like, shapes)
-        return scan_unless_single(extend, empty, jnp.arange(len(sizes)))
+        return lax.scan(extend, empty, jnp.arange(len(sizes)))[1]
 
 
 @jax.tree_util.register_dataclass

@@ -162,6 +162,16 @@ class AutoSolver:
         side = min(self.job.size, self.job.columns)
         return side <= LARGEST_FACTORIZED or isinstance(self.asked, Dense)
 
+    def exact_moments(self) -> Solver | None:
+        """A solver by exact moments of the rows, if one serves, however long its set-up takes."""
+        if self.job.centres:
+            return None
+        solver = self.linear
+        if not solver and not self.asked:
+            with contextlib.suppress(NotExpandableError):
+                solver = _LOW_RANK.for_job(self.kernel, self.source, self._box, self.job)
+        return solver if isinstance(solver, OnExpansion | OnOwnFeatures) else None
+
     def _linear(self) -> Solver | None:
         job, asked = self.job, self.asked
         if asked and not asked.streams:

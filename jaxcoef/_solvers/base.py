@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from .._core import checks, hardware
 from .._core.status import Status, first_failure, flag
@@ -165,7 +165,7 @@ class Solver(eqx.Module):
         """The rows in a block, when this many samples are read at once."""
         return 1
 
-    def directions(self, sample: Sample) -> "Directions | None":
+    def directions(self, sample: Sample, lams: Lams) -> "Directions | None":
         """The singular functions of the sample's matrix, if its sums give them exactly."""
         return None
 
@@ -201,6 +201,8 @@ class Directions(NamedTuple):
     right: Series
     # The weighted means of `y` times the left ones.
     cross: Float[Array, "outputs rank"]
+    # Whether they are accurate enough for each `lam`.
+    status: Int[Array, " lams"]
 
 
 class Approximation(eqx.Module):

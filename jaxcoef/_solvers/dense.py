@@ -52,10 +52,8 @@ class Dense(Solver):
     def solve(self, sample: Sample, lams: Lams) -> Fit:
         data = sample.whole()
         gram, terms = sample.gram(data), Ridge.terms(data, sample.centres)
-        if (side := min(len(gram.x), len(gram.u))) < _RANK_PAYS:
-            return DenseRidge(gram.stored(), *terms).fit(gram, lams, sample.filter)
-        fixed = lax.stop_gradient(gram)
-        system = _ThinOrDense(gram, *terms, *skeleton(fixed, fixed, side // 8))
+        thin = thin_form(gram)
+        system = _ThinOrDense(gram, *terms, *thin) if thin else DenseRidge(gram.stored(), *terms)
         return system.fit(gram, lams, sample.filter)
 
     def kernel_ridge(self, sample: Sample, lams: Lams) -> Fit:
@@ -76,7 +74,13 @@ class Dense(Solver):
         return Modes(functions, s**2, matmul(data.y[:, 0], u), spread)
 
 
-class _BySVD(Ridge):
+def thin_form(gram: Tiled) -> tuple[Skeleton, Array] | None:
+    """A skeleton and its error, if the matrix is large enough to look for one."""
+    side, fixed = min(len(gram.x), len(gram.u)), lax.stop_gradient(gram)
+    return skeleton(fixed, fixed, side // 8) if side >= _RANK_PAYS else None
+
+
+class BySVD(Ridge):
     @abc.abstractmethod
     def svd(self) -> tuple[Array, Array, Array]:
         """`u, s, vt` of `A`, where `s` may carry signs. It is NaN if `A` is not finite."""
@@ -91,7 +95,7 @@ class _BySVD(Ridge):
         return Spectrum(s**2, vt).inverse(values, lam)
 
 
-class DenseRidge(_BySVD):
+class DenseRidge(BySVD):
     gram: Stored
 
     @classmethod
@@ -120,7 +124,7 @@ class DenseRidge(_BySVD):
         return u, poison(s, finite), vt
 
 
-class _ThinRidge(_BySVD):
+class ThinRidge(BySVD):
     gram: Skeleton
 
     def svd(self) -> tuple[Array, Array, Array]:
@@ -142,9 +146,9 @@ class _ThinOrDense(Ridge):
     def inverse(self, values: Path, lam: Lams) -> Path:
         return self._fastest(lam, lambda system: system.inverse(values, lam))
 
-    def _fastest(self, lam: Lams, use: Callable[[_BySVD], Any]) -> Any:
+    def _fastest(self, lam: Lams, use: Callable[[BySVD], Any]) -> Any:
         terms = self.weights, self.columns, self.y
-        thin = _ThinRidge(self.form, *terms)
+        thin = ThinRidge(self.form, *terms)
         return lax.cond(
             any_in_batch(~is_harmless(self.error, thin.norm(), lam, 2)),
             lambda: use(DenseRidge(self.gram.stored(), *terms)),

@@ -65,11 +65,13 @@ class Streamed(Solver):
         functions = InSeries(jnp.zeros(len(root), jnp.int8), self.factors.phi, root.T[:, None])
         return Modes(functions, squares, matmul(plain.cross[0], root), spread)
 
-    def directions(self, sample: Sample) -> Directions:
+    def directions(self, sample: Sample, lams: Lams) -> Directions:
         moments = self.factors.moments(sample.sums.over(sample.size))
         squares, root, inverse_root, _ = moments.diagonalize()
         left, right = self.factors.phi.combine(root.T), self.factors.psi.combine(inverse_root.T)
-        return Directions(jnp.maximum(squares, 0), left, right, matmul(moments.cross, root))
+        alone = dataclasses.replace(self, fallback=None)
+        status = alone.solve(sample._replace(wants_coef=False), lams).status
+        return Directions(jnp.maximum(squares, 0), left, right, matmul(moments.cross, root), status)
 
     def solve(self, sample: Sample, lams: Lams) -> Fit:
         moments = self.factors.moments(sample.sums.over(sample.size))

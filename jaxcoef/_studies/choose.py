@@ -29,6 +29,9 @@ def choose(
 
     A `LowRank` comes prepared for this problem and estimator, and for every `lam` from the smallest
     given. It may approximate within `tol`, as in `sweep`, and is then tried on two samples first.
+
+    Use it before `jit` or `grad`, which hide the values that the automatic choice needs. It cannot
+    be traced itself.
     """
     lam = checks.regularization("lam", lam)
     if checks.is_traced(require_problem(problem), lam):

@@ -28,7 +28,8 @@ def _entries(path: str, node: Any) -> Iterator[tuple[str, str]]:
     if isinstance(node, Function):
         assert isinstance(node.body, Program)
         yield f"the code of {path}", node.body.digest()
-        yield f"the numbers in {path}", _digest(*jax.tree.leaves(node.numbers))
+        # The exponents count as code.
+        yield f"the numbers in {path}", _digest(*jax.tree.leaves(node.numbers[:2]))
     elif isinstance(node, eqx.Module):
         yield path, type(node).__name__
         for field in dataclasses.fields(node):

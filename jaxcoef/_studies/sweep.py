@@ -53,8 +53,8 @@ def sweep(
 ) -> Any:
     """Measure the L2 error at every size and `lam`, on every device there is.
 
-    Replicate `i` at size `T` is `sample(jax.random.fold_in(key, i), problem, T)`. One that fails
-    is tried again with a stronger solver; if it still fails it is NaN, with a warning.
+    Replicate `i` at size `T` is `sample(jax.random.fold_in(key, i), problem, T)`. One that fails is
+    tried again with a stronger solver; if it still fails it is NaN, with a warning.
 
     Args:
         key: a JAX random key.
@@ -85,6 +85,13 @@ def sweep(
     Returns:
         A `Sweep`, or for a dict of problems or estimators a `Comparison`. If both are dicts, its
         names are "problem, estimator".
+
+    Example:
+        >>> import jax, jaxcoef as jc
+        >>> noisy = jc.Problem(jc.kernels.Constant(), lambda x: 1.0, noise=jc.noise.Gaussian())
+        >>> study = jc.sweep(jax.random.key(0), noisy, [10, 40, 160], [1e-6], replicates=200)
+        >>> study.mean.shape, round(study.rate().exponent, 1)
+        ((3, 1), 0.5)
     """
     started, dtype = time.monotonic(), checks.driver_dtype(dtype)
     if checks.is_traced(problem, estimator):

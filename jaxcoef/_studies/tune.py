@@ -82,6 +82,9 @@ def tune(
     the interpolant in `log(lam)`, which needs no further fit. `Selected` makes its own choice
     within the range, so for it the result has the median choice and the mean error.
 
+    It refuses noise that has no mean, unless the estimator is `Huber`. It warns if the minimum lies
+    at an end of the range.
+
     Args:
         key: as in `sweep`, like `problem`, `replicates`, `solver`, `tol`, `estimator` and `dtype`.
         size: the sample size.
@@ -90,6 +93,16 @@ def tune(
         parameters: picks the kernel's parameters to tune as well: `lambda k: k.width`, say, or
             `jax.tree.leaves` for all. They keep their signs, and reach a local minimum.
         steps: Adam's steps on those parameters, each of which fits every replicate.
+
+    Returns:
+        A `Tuned`, with the best `lam`, the error there, and their standard errors.
+
+    Example:
+        >>> import jax, jaxcoef as jc
+        >>> noisy = jc.Problem(jc.kernels.Constant(), lambda x: 1.0, noise=jc.noise.Gaussian())
+        >>> tuned = jc.tune(jax.random.key(0), noisy, size=4, replicates=400)
+        >>> 0.1 < tuned.lam < 0.4, tuned.at_edge
+        (True, False)
     """
     dtype, size = checks.driver_dtype(dtype), checks.count("size", size)
     noise = require_problem(problem).noise

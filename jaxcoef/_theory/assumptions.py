@@ -33,6 +33,10 @@ def assumptions(problem: Problem, s: float = 1.0) -> Report:
     """Whether the rows are independent, and whether the other hypotheses hold at exponent `s`.
 
     Those are (2.1), (2.4), (2.5), the moment hypothesis, and (A1) to (A3).
+
+    The result is a dict that prints as a table. Each entry has a `status`, which is "holds",
+    "fails" or "unknown", and a `reason`. A property of your own function that can only be sampled
+    is "unknown".
     """
     constants = Constants(problem, 1.0, s)
     return Report(

@@ -43,7 +43,11 @@ def seminorm(
 
 @in_float64
 def holder_norm(f: Any, s: float = 1.0, low: Any = 0.0, high: Any = 1.0) -> float:
-    """An estimate from below of `sup|f| + |f|_s`, for a function of one point of a box."""
+    """An estimate from below of `sup|f| + |f|_s`, for a function of one point of a box.
+
+    Here `|f|_s` is the largest `|f(x) - f(u)| / |x - u|**s`, for `s` in (0, 1]. It is tried on
+    pairs at many distances, and is infinite if it still grows at the shortest.
+    """
     s = checks.parameter("s", s, EXPONENTS)
     corners = (
         np.ravel(checks.parameter(*named, max_ndim=1)) for named in (("low", low), ("high", high))

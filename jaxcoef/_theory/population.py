@@ -154,7 +154,11 @@ def operators_for(problem: Problem | Operators, lam: Any) -> Operators:
 
 @in_float64
 def singular_values(problem: Problem | Operators, count: int) -> np.ndarray:
-    """The `count` largest singular values of `L_K` on L2(rho)."""
+    """The `count` largest singular values of the operator `L_K f = integral of K(., u) f(u) d
+    rho(u)`.
+
+    They are found by quadrature. If they change too much when the nodes are halved, it raises.
+    """
     count = checks.count("count", count)
 
     def compute(operators: Operators) -> np.ndarray:
@@ -169,7 +173,12 @@ def singular_values(problem: Problem | Operators, count: int) -> np.ndarray:
 
 @in_float64
 def effective_dimension(problem: Problem | Operators, lam: Any) -> np.ndarray:
-    """`sum(s**2 / (s**2 + lam))` over the singular values."""
+    """How many directions a fit at `lam` follows: `sum(s**2 / (s**2 + lam))` over the singular
+    values.
+
+    A fit's variance is about this over `T`, times the noise's. It raises if `lam` is too small for
+    the nodes.
+    """
     lam = positive_lam(lam)
     return _settled(problem, lambda o: tikhonov(o.singular_values**2, lam) @ o.singular_values**2)[
         1
@@ -180,7 +189,12 @@ def effective_dimension(problem: Problem | Operators, lam: Any) -> np.ndarray:
 def regularization_error(
     problem: Problem | Operators, lam: Any, *, rkhs: bool = False
 ) -> np.ndarray:
-    """`|f_{lam, rho} - f_rho|`, in L2(rho) or in the RKHS of `K~`."""
+    """The error that remains with infinitely many rows, `|f_{lam, rho} - f_rho|`.
+
+    Here `f_{lam, rho} = (lam + L~)**-1 L~ f_rho`. The norm is that of L2(rho). With `rkhs` it is
+    that of the RKHS of `K~`, which is infinite unless the target lies in that space. It raises if
+    `lam` is too small for the nodes.
+    """
     lam = positive_lam(lam)
 
     def compute(operators: Operators) -> np.ndarray:
@@ -198,9 +212,11 @@ def regularization_error(
 def measure_error(
     problem: Problem | Operators, size: Any, lam: Any, *, rkhs: bool = False
 ) -> np.ndarray:
-    """`|f_{lam, mean rho} - f_{lam, rho}|`, in L2(rho) or in the RKHS of `K~`.
+    """The error that a drift causes, `|f_{lam, mean rho} - f_{lam, rho}|`.
 
-    A list of sizes runs down the rows of the result, and `lam` along them.
+    The mean is that of the first `size` marginals, so the value is 0 without drift. The norm is
+    that of L2(rho), or with `rkhs` that of the RKHS of `K~`. A list of sizes runs down the rows of
+    the result, and `lam` along them.
     """
     grid, population = sizes_and_lams(size, lam), Population(operators_for(problem, lam))
     theta = population.displacement(*grid)
@@ -209,7 +225,11 @@ def measure_error(
 
 @in_float64
 def operator_gap(problem: Problem | Operators, size: Any) -> np.ndarray:
-    """The norm, on the RKHS, of `L~` under the mean of the first marginals less `L~` itself."""
+    """How far a drift moves the operator `L~`, in the operator norm on the RKHS of `K~`.
+
+    It compares `L~` under the mean of the first `size` marginals with `L~` under their limit.
+    `Bounds.lemma_10` bounds it.
+    """
     size = sizes_and_lams(size, 1.0)[0]
     population = Population(_settled(problem, lambda operators: operators.singular_values[0])[0])
     gaps = np.tensordot(population.marginal.excess(size.ravel()), population.moments[0], 1)
@@ -218,7 +238,11 @@ def operator_gap(problem: Problem | Operators, size: Any) -> np.ndarray:
 
 @in_float64
 def regularized(problem: Problem | Operators, lam: Any, size: int | None = None) -> Model:
-    """`f_{lam, rho}`; or with `size`, `f_{lam, mean rho}`, fitted under the mean marginal."""
+    """The fit to infinitely many rows, `f_{lam, rho} = (lam + L~)**-1 L~ f_rho`, as a `Model`.
+
+    With `size`, it is `f_{lam, mean rho}`, which is fitted under the mean of the first `size`
+    marginals. It raises if `lam` is too small for the nodes.
+    """
     operators = operators_for(problem, lam)
     theta = _theta(operators, positive_lam(lam))
     if size is not None:
@@ -229,7 +253,12 @@ def regularized(problem: Problem | Operators, lam: Any, size: int | None = None)
 
 @in_float64
 def intermediate(problem: Problem | Operators, x: Any, y: Any, lam: Any) -> Model:
-    """`g_{z, lam}` for the sample `z = (x, y)`. It splits the sample error into parts I and II."""
+    """The paper's function `g_{z, lam}` for the sample `z = (x, y)`, as a `Model`.
+
+    It is `(lam + L)**-1 sum(K(., x[j]) * K(x[t], x[j]) * y[t]) / T**2`, where `L` is the operator
+    of `K~` under the mean marginal. It splits the sample error into parts I and II. The time is
+    quadratic in `T`.
+    """
     operators = operators_for(problem, lam)
     population, marginal = Population(operators), operators.marginal
     x, y = (np.asarray(checks.real_array(*named), float) for named in (("x", x), ("y", y)))

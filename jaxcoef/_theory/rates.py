@@ -33,7 +33,11 @@ def _order(r: float) -> float:
 
 
 def theorem_5_schedule(r: float, *, sharpened: bool = False) -> Schedule:
-    """The best schedule for Theorem 5's bound. Sharpened, it is that of Theorem 7."""
+    """The schedule `lam = T**(-1 / (2 r + 2))`, which minimizes the bound of Theorem 5.
+
+    That bound then falls with the exponent `(2 r - 1) / (4 r + 4)`. The source order must have `1/2
+    < r <= 3/2`. With `sharpened`, it is the schedule of Theorem 7.
+    """
     if not 0.5 < _order(r) <= 1.5:
         raise HypothesisError(
             f"Theorem 5 needs the source condition with 1/2 < r <= 3/2, got r = {r:g}"
@@ -44,13 +48,27 @@ def theorem_5_schedule(r: float, *, sharpened: bool = False) -> Schedule:
 
 
 def theorem_7_schedule(r: float) -> Schedule:
-    """The best schedule for Theorem 7's bound."""
+    """The schedule `lam = T**(-1 / (2 q + 3))`, which minimizes the bound of Theorem 7.
+
+    Here `q = min(r, 1)` for the source order `r > 0`. The bound then falls with the exponent `q /
+    (2 q + 3)`. The `lam` of least true error is usually far smaller.
+
+    Example:
+        >>> import jaxcoef as jc
+        >>> jc.theory.theorem_7_schedule(1.0)
+        Schedule(theta=0.2, exponent=0.2, scale=1.0)
+    """
     q = min(_order(r), 1)
     return Schedule(1 / (2 * q + 3), q / (2 * q + 3))
 
 
 def spectral_schedule(r: float, decay: float = 2.0, scale: float = 1.0) -> Schedule:
-    """The best schedule for the true error of `spectral_problem`, by an unproved expansion."""
+    """The schedule `lam = scale * T**(-2 b / (4 b q + 1))` for the true error of
+    `spectral_problem`.
+
+    Here `b` is the decay and `q = min(r, 1)`. The error then falls with the exponent `2 b q / (4 b
+    q + 1)`. This rests on an expansion that has been measured and not proved.
+    """
     q, b = min(_order(r), 1), checks.parameter("decay", decay, checks.POSITIVE)
     return Schedule(2 * b / (4 * b * q + 1), 2 * b * q / (4 * b * q + 1), scale)
 
