@@ -7,11 +7,9 @@ import matplotlib
 import pytest
 
 # Nearly all of the tests' time is compilation. Older releases have a quicker way to emit loops.
-QUICKER = (
-    " --xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true"
-    " --xla_cpu_parallel_codegen_split_count=1"
-) * (jax.__version_info__ < (0, 11))
-os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{QUICKER}")
+QUICKER = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", QUICKER * (jax.__version_info__ < (0, 11)))
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 # The workers fill the cores, so NumPy's own threads would only spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Each worker would otherwise reserve three quarters of a GPU.
@@ -43,6 +41,12 @@ def _free_programs():
     """Each compiled program holds memory maps, of which Linux allows a process only so many."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def _optimize_where_it_pays(request):
+    is_marked = bool(request.node.get_closest_marker("optimized"))
+    jax.config.update("jax_disable_most_optimizations", not is_marked)
 
 
 @pytest.fixture

@@ -290,3 +290,13 @@ def test_a_wrong_checkpoint_of_release_0_2_is_refused(tmp_path):
     with pytest.raises(ValueError, match="left as it is"):
         write_0_2_0.sweep(write_0_2_0.SPIKE, 3, path)
     assert jc.load(path).replicates == 2
+
+
+def test_a_checkpoint_knows_the_exponent_of_its_target(tmp_path):
+    def run(exponent):
+        problem = oracles.problem(target=lambda x: x[0] ** exponent)
+        return jc.sweep(oracles.KEY, problem, [20], 1e-3, 2, checkpoint=tmp_path / "study.npz")
+
+    np.testing.assert_array_equal(run(0.7).errors, run(0.7).errors)
+    with pytest.raises(ValueError, match="target"):
+        run(0.3)

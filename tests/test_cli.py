@@ -28,8 +28,9 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_the_demonstration_gives_the_known_exponents(capsys):
-    # This one runs for longer than it compiles, so it does without the tests' flags.
-    command, plain = [sys.executable, "-m", "jaxcoef", "rates"], os.environ | {"XLA_FLAGS": ""}
+    # This one runs for longer than it compiles, so XLA optimizes it.
+    command = [sys.executable, "-m", "jaxcoef", "rates"]
+    plain = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
     printed = subprocess.check_output(command, env=plain, text=True)
     study = jc.load("rates.npz")
     assert printed.startswith("Device: ")
@@ -93,6 +94,7 @@ def test_bad_input_is_one_line(flags, message, capsys, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.optimized
 def test_verify_catches_a_bound_made_too_small(tmp_path, capsys, monkeypatch):
     (tmp_path / "mine.py").write_text(
         "import jaxcoef as jc\n"

@@ -263,6 +263,7 @@ def test_a_jump_without_a_comparison_is_found(sign):
         jax.grad(error)(0.4321)
 
 
+@pytest.mark.optimized
 def test_a_rejection_sampler_makes_no_jump():
     from scipy import stats
 

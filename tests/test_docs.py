@@ -28,9 +28,12 @@ def run(tmp_path, monkeypatch):
     plt.close("all")
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
-)
+def example(page):
+    is_heavy = page.stem in ("README", "tutorial", "solvers")
+    return pytest.param(page, id=page.name, marks=[pytest.mark.optimized] * is_heavy)
+
+
+@pytest.mark.parametrize("page", [example(page) for page in PAGES if code_blocks(page)])
 def test_examples_run(page, run):
     run(page, code_blocks(page))
 

@@ -258,6 +258,7 @@ def test_a_bad_estimator_is_named(estimator, options, words):
 
 
 @pytest.mark.filterwarnings("ignore:the error is least at")
+@pytest.mark.optimized
 def test_the_entry_points_serve_and_refuse_alike(monkeypatch):
     """A smooth kernel on a line is served at a size that Krylov would take hours over. In four
     dimensions it is refused by all."""

@@ -320,6 +320,30 @@ def test_new_parameter_values_compile_once(compilations):
     assert not compilations
 
 
+def test_a_new_exponent_compiles_nothing(compilations):
+    for exponent in 0.7, 0.3, 1.6:
+        compilations.clear()
+        model = jc.fit(lambda x, u, p=exponent: jnp.abs(x[0] - u[0]) ** p, X, Y, 1e-3)
+        assert_close(model.coef, svd_coef(cdist(X, X) ** exponent, Y, 1e-3), 1e-7)
+    assert not compilations
+
+
+def test_eight_programs_serve_a_doubling_of_the_rows(compilations):
+    x, y = data(32)
+    for size in range(17, 33):
+        model = jc.fit(SMOOTH, x[:size], y[:size], LAMS, solver=Dense())
+        assert_close(model.coef, svd_coef(smooth(x[:size], x[:size]), y[:size], LAMS), 1e-7)
+        np.testing.assert_array_equal(model.centres, x[:size])
+        if size == 17:
+            compilations.clear()
+    assert len(compilations) <= 7
+    compilations.clear()
+    for size in 31, 32:
+        model = jc.fit(SMOOTH, x[:size], y[:size], LAMS, solver=Dense())
+        assert_close(model(x[:size]), np.asarray(model.coef) @ smooth(x[:size], x[:size]).T, 1e-9)
+    assert len(compilations) <= 1
+
+
 def test_a_model_keeps_the_values_that_its_kernel_read():
     widths = np.array([0.1])
 

@@ -113,6 +113,7 @@ def test_a_fit_is_within_its_estimate(kernel, dim, is_stationary):
 
 
 @pytest.mark.parametrize("power", [2, 1], ids=["tikhonov", "kernel ridge"])
+@pytest.mark.optimized
 def test_weights_outputs_and_a_size(power):
     (x, y), kernel = data(520), k.Holder(0.5)
     y, weights, lams = (
@@ -142,6 +143,7 @@ def test_a_fit_refines_its_grid_and_then_names_the_tol_that_serves(monkeypatch):
     assert relative(model(x)[None], np.asarray(jc.fit(kernel, x, y, [1e-6])(x))) < 0.1
 
 
+@pytest.mark.optimized
 def test_a_long_fit_is_exact_unasked_and_stays_so(tmp_path):
     x, y = data(60_000)
     x = np.sort(x[:, 0])
@@ -178,6 +180,7 @@ def test_what_no_grid_can_serve_is_refused_with_a_way_on():
 
 
 @pytest.mark.usefixtures("impatient")
+@pytest.mark.optimized
 def test_a_sweep_takes_the_grid_unasked_and_counts_its_error(tmp_path):
     extras = {"sup": jc.measures.Sup(), "beyond": lambda predict, problem: predict([1.5])[:, 0]}
     run = functools.partial(
@@ -205,6 +208,7 @@ def test_a_sweep_takes_the_grid_unasked_and_counts_its_error(tmp_path):
         run(4, tol=0, checkpoint=tmp_path / "grid")
 
 
+@pytest.mark.optimized
 def test_a_spike_that_no_grid_resolves_is_put_back_or_counted():
     problem = oracles.problem(k.Gaussian(0.2) + 0.3 * k.Laplace(1e-5))
     grid = LowRank(tol=1e9, terms=64)
@@ -218,6 +222,7 @@ def test_a_spike_that_no_grid_resolves_is_put_back_or_counted():
     assert (misses < model.approximation).all()
 
 
+@pytest.mark.optimized
 def test_a_marginal_without_a_box_gets_one_and_a_stray_point_a_wider_one(monkeypatch):
     monkeypatch.setattr(auto, "_QUICK_SECONDS", 0)
     monkeypatch.setattr(auto.AutoSolver, "_stronger", lambda *_: [])
@@ -291,6 +296,7 @@ def test_a_derivative_that_leaves_the_stationary_kernels_is_flagged():
 
 
 @pytest.mark.usefixtures("impatient")
+@pytest.mark.optimized
 def test_choose_gives_a_grid_only_once_it_has_served(monkeypatch):
     monkeypatch.setattr(resolution.Survey, "_excess", lambda *_: 0)
     monkeypatch.setitem(resolution._USUAL_CELLS[True], 1, 128)
@@ -315,6 +321,7 @@ def test_an_estimator_may_return_coefficients_of_its_own():
     assert model(0.5) == pytest.approx(y.mean())
 
 
+@pytest.mark.optimized
 def test_a_long_run_is_right_while_other_threads_are_busy():
     """Under jaxlib 0.10, its last product used to run out of order."""
     spectrum, lam = 1 / np.arange(1.0, 4001) ** 3, np.geomspace(1e-9, 1e-1, 32)

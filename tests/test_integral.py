@@ -96,6 +96,7 @@ def test_log_normal_tails_are_followed(dim):
     assert abs(study.mean.item() - expected) < 2 * study.quadrature_error.item() < 0.12 * expected
 
 
+@pytest.mark.optimized
 def test_tails_that_nodes_cannot_reach_are_flagged():
     drawn = m.Sampler(lambda key: jnp.exp(jax.random.normal(key)))
     cauchy = m.Transformed(lambda u: jnp.tan(jnp.pi * (u - 0.5)))
@@ -128,6 +129,7 @@ def test_light_tails_of_a_sampler_are_served():
     assert jc.l2_error(problem, constant(0, 3)) == pytest.approx(15**0.5, 0.02)
 
 
+@pytest.mark.optimized
 def test_bumps_of_the_stated_width_in_a_plane():
     one, expected = constant(1, 2), 50 * 2e-3 * np.pi**0.5
     for centre in np.random.default_rng(0).uniform(0.05, 0.95, (10, 2)):
@@ -141,6 +143,7 @@ def test_bumps_of_the_stated_width_in_a_plane():
     assert theory.regularization_error(problem, 1e-8) == pytest.approx(expected, 0.05)
 
 
+@pytest.mark.optimized
 def test_a_peak_in_ten_dimensions_is_right_or_flagged():
     zero, outcomes = constant(0, 10), []
     for width in 0.4, 0.25, 0.2, 0.15, 0.1:
@@ -208,6 +211,7 @@ def test_a_feature_in_a_cube_is_found_inside_the_range_of_the_target_or_beyond(w
     assert found == pytest.approx(height * width**1.5, 0.03)
 
 
+@pytest.mark.optimized
 def test_a_sampler_never_claims_more_than_its_draws_allow():
     law = m.Sampler(lambda key: jax.random.uniform(key, (1,)))
     for place in np.linspace(0.1, 0.9, 6):
@@ -226,6 +230,7 @@ def test_the_theory_sees_a_small_feature_that_rises_as_much_as_it_falls():
     assert found == pytest.approx(0.3 * (1e-4 * np.pi**0.5 / 2) ** 0.5, 1e-4)
 
 
+@pytest.mark.optimized
 def test_a_samplers_nodes_are_nearly_as_accurate_as_all_of_its_draws():
     """A derivative integrates products that change sign, such as these."""
     zero, law = constant(0, 2), m.Sampler(lambda key: jax.random.normal(key, 2), 2)

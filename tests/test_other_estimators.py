@@ -99,6 +99,7 @@ def test_one_sweep_compares_them_all(solver):
         assert_close(study[name].errors, right, 1e-6)
 
 
+@pytest.mark.optimized
 def test_on_a_grid_they_keep_its_tolerance():
     problem, lams = oracles.problem(k.Laplace(0.3)), LAMS[1:]
     estimators = {name: ESTIMATORS[name][0] for name in ("flow", "huber", "averaged")}
@@ -134,6 +135,16 @@ def test_second_derivatives_are_right_or_raise():
     for estimator in e.Huber(0.2), e.Lasso(), e.Selected():
         with pytest.raises(TypeError, match="derivative"):
             curvature(estimator)
+
+
+def test_a_fit_has_second_derivatives_through_nested_loops():
+    (x, y), estimator = oracles.data(32), e.Averaged(2, e.Huber(0.3))
+
+    def predicted(lam):
+        return jc.fit(k.Gaussian(0.2), x, y, lam, estimator=estimator, solver=Dense())(0.3)
+
+    right = np.diff(predicted(1e-2 + 1e-5 * np.arange(-1, 2)), 2).item() / 1e-5**2
+    assert jax.jit(jax.grad(jax.grad(predicted)))(1e-2) == pytest.approx(right, 1e-4)
 
 
 @pytest.mark.parametrize("name", ["flow", "huber"])

@@ -60,6 +60,7 @@ def test_random_problems_are_right_or_flagged():
     assert tally["right"] >= 8
 
 
+@pytest.mark.optimized
 def test_the_grid_knows_its_error_on_random_problems():
     ratios = differential_grid.run(12, seed=0, part=0, parts=12)
     assert set(ratios) == {"sweep", "fit"}

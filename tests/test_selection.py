@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,11 +81,62 @@ def test_default_grid_follows_the_kernels_scale_in_float64(criterion):
     assert_close(predicted, smooth(X, X) @ svd_coef(smooth(X, X), Y, plain.lam), 1e-9)
 
 
-def test_large_samples_use_a_fast_criterion():
-    x, y = data(30_000)
+def left_out_by_features(features, y, lams):
+    """For the kernel `features @ features.T`, each fit by itself, without its row and centre."""
+    gram, cross = features.T @ features, features.T @ y
+    grams = gram - features[:, :, None] * features[:, None]
+    crosses, scores = (cross - features * y[:, None])[..., None], []
+    for lam in lams:
+        t = np.linalg.solve(grams @ grams + lam * len(y) ** 2 * np.eye(len(gram)), crosses)
+        scores.append(np.mean((np.einsum("ta,tab,tb->t", features, grams, t[..., 0]) - y) ** 2))
+    return np.array(scores)
+
+
+def test_leave_one_out_is_exact_on_a_long_sample():
+    (x, y), lams = data(30_000), np.array([1e-6, 1e-4, 1e-2])
+    selection = jc.select(k.FiniteRank(lambda x: jnp.cos(jnp.arange(5) * 3 * x)), x, y, lams)
+    assert selection.criterion == "loo"
+    assert_close(
+        selection.scores, left_out_by_features(np.cos(np.arange(5) * 3 * x), y, lams), 1e-9
+    )
     selection = jc.select(k.Gaussian(0.1), x, y)
-    assert selection.criterion == "kfold"
+    assert selection.criterion == "loo"
     assert np.std(selection.model(x) - np.sin(6 * x[:, 0])) < 0.01
+
+
+@pytest.mark.parametrize("criterion", ["loo", "gcv"])
+def test_a_smooth_kernel_gets_the_scores_of_the_whole_matrix(criterion, monkeypatch):
+    """By a skeleton, and then by moments. The weights include zeros."""
+    (x, y), weights, lams = data(512), np.arange(512) % 3, np.array([1e-8, 1e-5, 1e-2])
+    select = functools.partial(jc.select, k.Shifted(k.Gaussian(0.3), 0.1), x, y, lams, criterion)
+    matrix, root = oracles.gaussian(x, x, 0.3, 0.1), np.sqrt(weights)
+    u, s, vt = np.linalg.svd(root[:, None] * matrix)
+    expected = []
+    for ridge in lams * 512**2:
+        if criterion == "gcv":
+            hat = (u * (s**2 / (s**2 + ridge))) @ u.T
+            squares = np.mean((hat @ (root * y) - root * y) ** 2)
+            expected.append(squares / (1 - np.average(np.diag(hat), weights=weights)) ** 2)
+            continue
+        # Each fit by itself, in the 32 directions that the matrix has.
+        left, right, misses = matrix @ vt[:32].T, vt[:32].T, np.zeros(512)
+        for i in np.flatnonzero(weights):
+            others = np.arange(512) != i
+            design = left @ np.linalg.qr(right[others], "r").T
+            rows = np.vstack([(root[:, None] * design)[others], ridge**0.5 * np.eye(32)])
+            coef = np.linalg.lstsq(rows, np.append((root * y)[others], np.zeros(32)))[0]
+            misses[i] = design[i] @ coef - y[i]
+        expected.append(np.mean(weights * misses**2))
+    assert_close(select(weights=weights).scores, np.array(expected), 1e-7)
+    monkeypatch.setattr("jaxcoef._solvers.auto.LARGEST_FACTORIZED", 64)
+    streamed = select(weights=weights)
+    assert streamed.criterion == criterion
+    assert_close(streamed.scores, np.array(expected), 1e-7)
+
+
+def test_a_long_sample_with_no_exact_moments_is_scored_by_folds(monkeypatch):
+    monkeypatch.setattr("jaxcoef._solvers.auto.LARGEST_FACTORIZED", 32)
+    assert jc.select(k.Laplace(0.3), X, Y, LAMS).criterion == "kfold"
 
 
 @pytest.mark.parametrize(

@@ -104,6 +104,7 @@ def test_sizes_whose_best_lam_is_at_an_edge_give_no_rate(study):
         assert len(marks.get_xdata()) == 2
 
 
+@pytest.mark.optimized
 def test_the_default_grid_holds_every_optimum(tmp_path):
     problem = oracles.problem(30 * k.Gaussian(0.2), None, jc.noise.Gaussian(0.3))
     sizes, path = [2**7, 2**12, 2**16], tmp_path / "study.npz"
@@ -206,6 +207,7 @@ def test_running_out_of_memory_halves_the_batch(study, monkeypatch):
     np.testing.assert_allclose(again.errors, study.errors, 1e-9)
 
 
+@pytest.mark.optimized
 def test_worker_threads_see_the_callers_settings():
     problem = oracles.problem(
         marginal=jc.marginals.Sampler(lambda key: jax.random.uniform(key, 3)[2])

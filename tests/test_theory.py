@@ -18,6 +18,7 @@ SPECTRAL = theory.spectral_problem(0.75, terms=8, noise=n.Gaussian(0.3))
 
 
 @pytest.mark.parametrize("case", REFERENCE["population"], ids=lambda case: case["name"])
+@pytest.mark.optimized
 def test_reference_values(case):
     def expected(name):
         return np.array([result[name] for result in case["results"]], float)

@@ -48,7 +48,7 @@ def is_eager() -> bool:
 
 
 def default_dtype() -> np.dtype:
-    return np.dtype(jnp.result_type(float))
+    return np.dtype(np.float64 if jax.enable_x64.value else np.float32)
 
 
 def driver_dtype(dtype: Any) -> np.dtype:

@@ -14,6 +14,7 @@ from .._core.hardware import require_memory
 from .._core.placement import SPREADING_PAYS, idle_devices, mesh_of
 from .._core.status import Status, flag
 from .._kernels.algebra import Kernel, KernelLike, as_kernel
+from .._kernels.general import require_points
 from .._sampling.mapped import Mapped, is_mapped
 from .._sampling.source import Given
 from .._solvers.base import Job
@@ -103,7 +104,7 @@ class Arguments(NamedTuple):
         if centres and estimator:
             estimator.require_like(kernel, counted(x), dtype)
         else:
-            kernel.require_points(*2 * [counted(x)])
+            require_points(kernel, *2 * [counted(x)])
         x, y, lam = (checks.cast(array, dtype) for array in (x, y, lam))
         if rows >= SPREADING_PAYS:
             mesh, idle = mesh_of(x), idle_devices(kernel, x, y, lam, weights, size, estimator)

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._core import checks
 from .._kernels.algebra import Kernel
+from .._kernels.general import require_points
 from .._sampling.data import Centres
 from .._sampling.source import Sample
 from .._solvers.base import Job
@@ -83,7 +84,7 @@ class OverGiven(Wrapper):
                 f"centres must have the {x.shape[1]} columns of x, got shape {self.points.shape}"
             )
         checks.require_resolved("centres", self.points, dtype, beside=x[:4096])
-        kernel.require_points(x, self.points)
+        require_points(kernel, x, self.points)
 
     def centre_count(self, size: int) -> int:
         return len(self.points)

@@ -14,6 +14,7 @@ from .._core import checks
 from .._core.filters import TIKHONOV, Filter
 from .._core.function import replaced, stage
 from .._kernels.algebra import Kernel, KernelLike, Point, Scalar, as_kernel
+from .._kernels.general import require_points
 from .._sampling.data import Centres, Data
 from .._sampling.source import Sample, Source
 from .._solvers.auto import AutoSolver
@@ -169,7 +170,7 @@ class Estimator(eqx.Module):
 
     def require_like(self, kernel: Kernel, x: Any, dtype: np.dtype) -> None:
         """Raise unless its centres suit this kernel and these given points."""
-        kernel.require_points(x, x)
+        require_points(kernel, x, x)
 
     def staged(self, job: Job) -> "Estimator":
         return stage(self, job.dim, job.dtype)

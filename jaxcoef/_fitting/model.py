@@ -17,6 +17,7 @@ from .._core.numerics import poison
 from .._core.placement import on_any_mesh
 from .._core.status import Status, first_failure, flag
 from .._kernels.algebra import Kernel
+from .._kernels.general import require_points
 from .._kernels.gram import Points, unless_coarse
 from .._solvers.fits import Nodes, OverCentres
 from .._solvers.series import ChebyshevSeries, Series, Shortcut
@@ -62,7 +63,7 @@ class Model(Fitted):
         return self.coef.shape[self.status.ndim + 1 :]
 
     def predictions(self, x: Points) -> tuple[Array, Array | None]:
-        self.kernel.require_points(x, self.centres)
+        require_points(self.kernel, x, self.centres)
         series, points, centres = series_of(self), x.shape[0], self.centres.shape[-2]
         if checks.is_traced(x) or self.centres.ndim > 2:
             return predict(self, series, x)

@@ -138,8 +138,8 @@ def select(
                     if not np.any(status):
                         return np.asarray(values), criterion
             splits = _latest(rows, holdout) if criterion == "holdout" else _folds(rows, folds)
-            values = _cross_validate(given, grid, splits, estimator, auto, lams is None)
-            return values, "holdout" if criterion == "holdout" else "kfold"
+            held_out = _cross_validate(given, grid, splits, estimator, auto, lams is None)
+            return held_out, "holdout" if criterion == "holdout" else "kfold"
 
         scores, used = score(grid, auto)
         if deeper is not None and np.nanargmin(scores) == 0:

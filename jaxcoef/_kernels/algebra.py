@@ -38,9 +38,6 @@ class Kernel(eqx.Module):
         """`phi(x)` and `psi(x)`, where `k(x, u) = phi(x) @ psi(u)`."""
         raise TypeError(f"{type(self).__name__} is not of finite rank")
 
-    def require_points(self, x: Any, u: Any) -> None:
-        """Raise if concrete points or centres lie outside the kernel's domain."""
-
     def __add__(self, other: Any) -> "Kernel":
         return Sum(self, _operand(other))
 
@@ -112,10 +109,6 @@ class _Pair(Kernel):
     first: Kernel
     second: Kernel
 
-    def require_points(self, x: Any, u: Any) -> None:
-        self.first.require_points(x, u)
-        self.second.require_points(x, u)
-
 
 class Sum(_Pair):
     def __call__(self, x: Point, u: Point) -> Scalar:
@@ -156,6 +149,13 @@ def as_kernel(kernel: KernelLike) -> Kernel:
             f"kernel must be an instance, such as {kernel.__name__}(...), not the class"
         )
     return kernel if isinstance(kernel, Kernel) else Custom(kernel)
+
+
+def terms_of(kernel: Kernel) -> list[Kernel]:
+    """The kernels that its sums and products are made of."""
+    if isinstance(kernel, _Pair):
+        return [*terms_of(kernel.first), *terms_of(kernel.second)]
+    return [kernel]
 
 
 def _operand(value: Any) -> Kernel:

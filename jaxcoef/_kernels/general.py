@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from .._core.checks import Domain, Number, parameter, require
 from .._core.function import Function, Signature, wrap
 from .._core.numerics import poison
-from .algebra import Kernel, KernelLike, Point, Scalar, as_kernel
+from .algebra import Kernel, KernelLike, Point, Scalar, as_kernel, terms_of
 from .radial import per_dimension
 
 
@@ -84,7 +84,7 @@ class Precomputed(Kernel):
         if jnp.ndim(self.matrix) != 2:
             raise ValueError(f"matrix must have two axes, got shape {jnp.shape(self.matrix)}")
 
-    def require_points(self, x: Any, u: Any) -> None:
+    def require_indices(self, x: Any, u: Any) -> None:
         rows, columns = self.matrix.shape[-2:]
         for name, indices, limit in ("a point", x, rows), ("a centre", u, columns):
             wanted = (
@@ -102,3 +102,10 @@ class Precomputed(Kernel):
         # JAX clamps an index that is out of range without a word.
         exists = (i == x[0]) & (i >= 0) & (i < rows) & ((j == u[0]) & (j >= 0) & (j < columns))
         return poison(jnp.asarray(self.matrix)[i, j], exists)
+
+
+def require_points(kernel: Kernel, x: Any, u: Any) -> None:
+    """Raise if concrete points or centres lie outside the kernel's domain."""
+    for term in terms_of(kernel):
+        if isinstance(term, Precomputed):
+            term.require_indices(x, u)

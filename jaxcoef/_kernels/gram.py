@@ -14,6 +14,7 @@ from .._core.placement import on_any_mesh, on_device_of_data
 from .._core.status import Status, flag, raise_if_failed
 from .._core.transforms import map_rows
 from .algebra import Kernel, KernelLike, as_kernel
+from .general import require_points
 from .pairwise import Points, by_coordinate, gram_tile
 from .rounding import CENTRES, too_coarse
 
@@ -52,7 +53,7 @@ def gram(kernel: KernelLike, x: Any, u: Any = None) -> Float[Array, "n m"]:
         "ask for fewer points at a time",
     )
     kernel = stage(as_kernel(kernel), x.shape[1], dtype)
-    kernel.require_points(x, u)
+    require_points(kernel, x, u)
     matrix, status = _gram(kernel, checks.cast(x, dtype), checks.cast(u, dtype))
     raise_if_failed(status, what="gram")
     return matrix

@@ -195,9 +195,9 @@ class AutoSolver:
         if job.is_study:
             # Not by the replicates, so that extending a study does not change its solvers.
             return job.size > (_SMALL_STUDY_ON_A_LINE if job.dim == 1 else _SMALL_STUDY)
-        if job.size <= _SMALL_CALL or np.isnan(job.smallest_lam) or checks.is_traced(self.kernel):
+        if not self._is_large_call:
             return False
-        seconds = job.replicates * job.solves * _KRYLOV.seconds(job)
+        seconds = _total_seconds(_KRYLOV, job)
         return seconds > _SET_UP_SECONDS.get(job.dim, np.inf) and not self._features_pay()
 
     def _features_pay(self) -> bool:
@@ -254,9 +254,15 @@ class AutoSolver:
             slow = hardware.seconds(_SLOW_REPLICATE_SECONDS * 1e9, job.dtype, gpu_gain=100)
             is_factorized = job.needs_modes and job.size <= _SMALL_CALL
             return job.tol > 0 and exact.seconds(job) > slow and not is_factorized
-        is_concrete = not (np.isnan(job.smallest_lam) or checks.is_traced(self.kernel))
-        seconds = job.replicates * job.solves * exact.seconds(job)
-        return is_concrete and job.size > _SMALL_CALL and seconds > _SLOW_FIT_SECONDS
+        return self._is_large_call and _total_seconds(exact, job) > _SLOW_FIT_SECONDS
+
+    @property
+    def _is_large_call(self) -> bool:
+        """Whether one call is large enough, and concrete enough, for a set-up on the host."""
+        job = self.job
+        return job.size > _SMALL_CALL and not (
+            np.isnan(job.smallest_lam) or checks.is_traced(self.kernel)
+        )
 
     @functools.cached_property
     def _box(self) -> checks.Box | None:
@@ -302,6 +308,10 @@ def kind_of(solver: Solver) -> Kind:
 def mendable(status: np.ndarray) -> np.ndarray:
     """The codes that another solver may mend, and 0 in place of the others."""
     return status * np.isin(status, _WORTH_RETRYING) if status.any() else status
+
+
+def _total_seconds(solver: Solver, job: Job) -> float:
+    return job.replicates * job.solves * solver.seconds(job)
 
 
 def _in_memory(solver: Solver, job: Job) -> Solver | None:

@@ -12,12 +12,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 from numpy.polynomial import chebyshev, legendre
 
 from .._core.hardware import on_cpu
 from .._core.numerics import einsum, matmul, powers
 from .._core.transforms import split_rows
+from .._core.workarounds import materialized
 from .._kernels.gram import Points
 
 Coefficients = Float[Array, "terms functions"]
@@ -72,11 +74,13 @@ class Chebyshev(eqx.Module):
 
     def evaluate(self, coefficients: Coefficients, x: Points) -> Float[Array, "n functions"]:
         panel, z = self._locate(x)
-        factors = list(map(_polynomials, z, self.orders))
         if self.panels == 1:
+            factors = list(map(_table, z, self.orders))
             return einsum("an,af->nf", _tensor_product(factors), coefficients)
         local = coefficients.reshape(self.panels, self.orders[0], -1)
-        terms = [t[:, None] * local[panel, a] for a, t in enumerate(factors[0])]
+        terms = [
+            t[:, None] * local[panel, a] for a, t in enumerate(_polynomials(z[0], self.orders[0]))
+        ]
         return sum(terms[1:], terms[0])
 
     def sums(self, x: Points, values: Float[Array, "k n"], squared: bool) -> Array:
@@ -84,8 +88,9 @@ class Chebyshev(eqx.Module):
         orders = tuple(2 * n - 1 for n in self.orders) if squared else self.orders
         panel, z = self._locate(x)
         if self.panels == 1:
-            *leading, last = map(_polynomials, z, orders)
-            sums = einsum("an,bn->ab", _tensor_product([values, *leading]), last)
+            *leading, last = map(_table, z, orders)
+            held = materialized(lambda: values, values.shape, values.dtype)
+            sums = einsum("an,bn->ab", _tensor_product([held, *leading]), last)
             return sums.reshape(len(values), 1, *orders)
         # Powers cost half as much, and lose nothing: on a short panel, high degrees weigh little.
         terms = values.T[:, :, None] * powers(z[0], np.arange(orders[0]))[:, None, :]
@@ -149,6 +154,19 @@ def _polynomials(z: Float[Array, " n"], order: int) -> Float[Array, "order n"]:
         odd, even = 2 * this * above - z, 2 * jnp.where(is_set, above, this) ** 2 - 1
         this, above = jnp.where(is_set, odd, even), jnp.where(is_set, even, odd)
     return this
+
+
+def _table(z: Float[Array, " n"], order: int) -> Float[Array, "order n"]:
+    """The same, to be held in memory. On a CPU the plain recurrence is ten times as fast."""
+    if not on_cpu():
+        return _polynomials(z, order)
+
+    def extend(a: Array, table: Array) -> Array:
+        return table.at[a].set(2 * z * table[a - 1] - table[a - 2])
+
+    start = jnp.ones_like(z, shape=(max(order, 2), *z.shape)).at[1].set(z)
+    # Unsigned, an index need not be tested for counting from the end.
+    return lax.fori_loop(np.uint32(2), np.uint32(order), extend, start)[:order]
 
 
 def _tensor_product(factors: list[Array]) -> Array:

@@ -139,4 +139,4 @@ class ChebyshevFactors(Factors):
     @property
     def row_length(self) -> int:
         orders = self.phi.basis.orders
-        return (2 * max(orders)) ** max(len(orders) - 1, 1)
+        return 2 * orders[0] if len(orders) == 1 else 5 * (2 * max(orders)) ** (len(orders) - 1)
