@@ -19,7 +19,7 @@ from ._studies.result import Sweep
 from ._studies.sweep import sweep
 from ._studies.tune import tune
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Comparison",

@@ -2,7 +2,7 @@
 
     python scripts/benchmark.py [section ...] [--write]
 
-With --write, the rows of those sections replace theirs in docs/benchmarks.md and its chart.
+With --write, the rows of those sections replace theirs in docs/benchmarks.md, and in its summary.
 """
 
 import argparse

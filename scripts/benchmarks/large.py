@@ -141,6 +141,22 @@ def _first_call(name):
     return _compilation(calls[name])
 
 
+def _loop(name):
+    """The mean time of 512 fits that follow a first one, and the compilations among them."""
+    (x, y), events = smooth(1).data(1024), []
+
+    def fit(number):
+        if "exponent" in name:
+            power = 0.6 + number / 2048
+            return jc.fit(lambda x, u: abs(x[0] - u[0]) ** power, x[:256], y[:256], LAMS)
+        return jc.fit(smooth(1).builtin, x[: 512 + number], y[: 512 + number], LAMS)
+
+    fit(0)
+    jax.monitoring.register_event_duration_secs_listener(lambda kind, *_, **__: events.append(kind))
+    seconds = timed(lambda: [fit(n).status for n in range(1, 513)], 1e-9, warm=False)[0]
+    return seconds / 512, f"{sum('backend_compile' in kind for kind in events)} compilations in all"
+
+
 def _command(*words):
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
@@ -151,11 +167,14 @@ def _command(*words):
 def cold():
     for size, dtype in (64, "float64"), (1024, "float64"), (4096, "float64"), (4096, "float32"):
         seconds = alone(_first_fit, size, dtype)[0]
-        yield Row(f"first fit, T = {size}, {dtype}, compilation", seconds, limit=2)
+        yield Row(f"first fit, T = {size}, {dtype}, compilation", seconds, limit=1.5)
     for name, top in ("smooth", 2**20), ("rough", 2**11):
         for count in 5, 40:
             seconds = alone(_first_sweep, name, np.geomspace(2**7, top, count).astype(int))[0]
-            yield Row(f"first sweep, {name}, {count} sizes, compilation", seconds, limit=6)
+            yield Row(f"first sweep, {name}, {count} sizes, compilation", seconds, limit=4)
+    for name in "T from 513 to 1024", "a new exponent in a closure":
+        seconds, note, _ = alone(_loop, name)
+        yield Row(f"one of a loop of eager fits, {name}", seconds, note=note)
     for name in "gradient of expected_error", "tune", "select", "theory.measure_error":
         yield Row(f"first {name}, compilation", alone(_first_call, name)[0])
     base, ours = (
@@ -168,7 +187,7 @@ def cold():
         limit=0.3,
         note=f"those take {duration(base)}",
     )
-    yield Row("jaxcoef rates", _command("-m", "jaxcoef", "rates"), limit=20)
+    yield Row("jaxcoef rates", _command("-m", "jaxcoef", "rates"), limit=8)
     rough_rates = _command("-m", "jaxcoef", "rates", "--problem", "rough")
     yield Row("jaxcoef rates --problem rough", rough_rates, limit=60)
     yield Row("jaxcoef check", _command("-m", "jaxcoef", "check"), limit=60)

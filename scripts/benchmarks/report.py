@@ -9,6 +9,19 @@ HEADER = (
     "| work | jaxcoef | against | ratio | target | floor | note |\n|---|--:|---|--:|---|--:|---|"
 )
 
+# The rows that the page opens with, under the names that they have there.
+HEADLINES = {
+    "sweep, smooth kernel, T up to 4096": "sweep, smooth, d = 1, T = 2^7 … 2^12",
+    "sweep, rough kernel, d = 10, T up to 2048": "sweep, rough, d = 10, T = 2^7 … 2^11",
+    "sweep, rough kernel, d = 2, T = 2^20": "sweep, Laplace, d = 2, T = 2^20",
+    "fit, smooth kernel, T = 4096": "smooth, d = 1, T = 4096, 32 λ",
+    "fit, rough kernel, d = 10, T = 4096": "rough, d = 10, T = 4096, 32 λ",
+    "the same for one λ": "rough, d = 10, T = 4096, one λ",
+    "the same at T = 64, for 32 λ": "rough, d = 10, T = 64, 32 λ",
+    "leave-one-out, smooth kernel, T = 2000": "select, leave-one-out, T = 2000",
+    "the regressor on 51,000 rows": "CoefficientRegressor, diamonds, 51,000 rows",
+}
+
 
 class Row(NamedTuple):
     work: str
@@ -55,29 +68,36 @@ def line(row):
 
 
 def write(section, lines):
+    _replace(section, [HEADER, *lines])
+    summarize()
+
+
+def _replace(section, lines):
     start, end = f"<!-- {section} -->", "<!-- end -->"
     before, rest = PAGE.read_text().split(start)
-    PAGE.write_text("\n".join([before + start, HEADER, *lines, end + rest.split(end, 1)[1]]))
-    _chart()
+    PAGE.write_text("\n".join([before + start, *lines, end + rest.split(end, 1)[1]]))
 
 
-def _chart():
+def summarize():
+    """Rewrite the opening table and its chart, from the rows further down the page."""
     from matplotlib.figure import Figure
 
-    rows = re.findall(
-        r"^\| ([^|]+) \|[^|]+\|[^|]+\| ([\d.]+)× \| ≥ ([\d.]+)×", PAGE.read_text(), re.M
+    page, rows = PAGE.read_text(), {}
+    for name, work in HEADLINES.items():
+        cells = rf"^\| {re.escape(work)} \| ([^|]+) \| ([^|]+), [^|,]+ \| ([\d.]+)× \|"
+        rows[name] = re.search(cells, page, re.M).groups()
+    lines = [f"| {name} | {' | '.join(row)}× |" for name, row in rows.items()]
+    _replace(
+        "summary", ["| work | jaxcoef | fastest peer | speed-up |", "|---|--:|---|--:|", *lines]
     )
-    if not rows:
-        return
-    names, ratios, targets = zip(
-        *((n, float(r), float(t)) for n, r, t in reversed(rows)), strict=True
-    )
-    figure = Figure(figsize=(8, 1 + 0.2 * len(rows)), layout="constrained")
-    ax = figure.subplots()
-    colors = ["tab:blue" if r >= t else "tab:orange" for r, t in zip(ratios, targets, strict=True)]
-    ax.barh(range(len(rows)), [ratio - 1 for ratio in ratios], left=1, color=colors)
-    ax.plot(targets, range(len(rows)), "k|", label="target")
-    ax.set_yticks(range(len(rows)), names, fontsize="small")
-    ax.set(xscale="log", xlabel="speed-up over the fastest peer", ylim=(-1, len(rows)))
-    ax.legend(loc="upper right")
+
+    figure = Figure(figsize=(8, 1 + 0.3 * len(rows)), layout="constrained")
+    ax, ratios = figure.subplots(), [float(row[2]) for row in rows.values()]
+    colors = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios]
+    bars = ax.barh(list(rows), [ratio - 1 for ratio in ratios], left=1, color=colors)
+    ax.bar_label(bars, [f"{ratio:g}×" for ratio in ratios], padding=3)
+    ax.set(xscale="log", xlabel="speed-up over the fastest peer")
+    ax.set_xlim(min(ratios) / 4, 4 * max(ratios))
+    ax.axvline(1, color="k", linewidth=0.8)
+    ax.invert_yaxis()
     figure.savefig(PAGE.with_suffix(".png"), dpi=100)

@@ -13,7 +13,7 @@ from jaxcoef import theory
 
 from . import peers
 from .report import Row, duration
-from .tools import LAMS, checked, only_draws, rates, rough, smooth, timed
+from .tools import LAMS, checked, only_draws, rough, smooth, timed
 
 KEY = jax.random.key(0)
 
@@ -78,10 +78,8 @@ def sweeps():
     two = per_replicate(smooth(1).problem(), 2 ** np.arange(7, 21), 128, estimator=both)[0]
     yield Row("the same with kernel ridge beside it", two, ("Tikhonov alone", each), overhead=True)
 
-    each, set_up, _ = per_replicate(smooth(2).problem(), [2**20], 8)
-    yield Row(
-        "sweep, smooth, d = 2, T = 2^20", each, limit=3, floor=2**20 * rates()["draw"], note=set_up
-    )
+    each, set_up, _ = per_replicate(smooth(2).problem(), [2**20], 16)
+    yield Row("sweep, smooth, d = 2, T = 2^20", each, draws, 5, overhead=True, note=set_up)
 
 
 def drivers():
@@ -128,10 +126,13 @@ def drivers():
         "select, leave-one-out, T = 2000",
         seconds,
         ("RidgeCV on the matrix", theirs),
+        3,
         note=f"λ = {chosen.lam:.1g}",
     )
     x, y = work.data(10**5)
-    yield Row("select, 5-fold, T = 10⁵", timed(lambda: jc.select(work.builtin, x, y, LAMS))[0])
+    yield Row(
+        "select, leave-one-out, T = 10⁵", timed(lambda: jc.select(work.builtin, x, y, LAMS))[0]
+    )
 
     sizes = 2 ** np.arange(7, 21)
     contraction = jc.marginals.Contraction(jc.marginals.Uniform(), 0.999, strength=0.5)
