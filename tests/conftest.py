@@ -6,9 +6,7 @@ import jax
 import matplotlib
 import pytest
 
-# Nearly all of the tests' time is compilation. Older releases have a quicker way to emit loops.
-QUICKER = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-os.environ.setdefault("XLA_FLAGS", QUICKER * (jax.__version_info__ < (0, 11)))
+# Most of the tests' time is compilation.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 # The workers fill the cores, so NumPy's own threads would only spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

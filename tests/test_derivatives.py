@@ -198,8 +198,6 @@ def test_a_failed_solve_poisons_its_derivative():
 
 
 def test_a_second_derivative_through_a_scan():
-    """Before jax 0.12, reverse mode would strip the rules that it needs."""
-
     def loss(width, y):
         return jc.fit(k.Gaussian(width), X, y, 1e-3).coef.sum()
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+lazy from scipy.linalg import cho_factor, cho_solve
+lazy from scipy.optimize import nnls
 
 Table = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -24,15 +26,13 @@ def bumps(width: float, shift: float = 0.0, cusp: float = 0.0) -> Table:
         values = np.exp(-0.5 * sum((d - shift) ** 2 for d in differences) / width**2)
         if cusp:
             values += cusp * np.exp(-np.sqrt(sum(d**2 for d in differences)) / width)
-        return values
+        return np.asarray(values)
 
     return table
 
 
 def ridge(design: np.ndarray, y: np.ndarray, penalties: Any, weights: Any = 1.0) -> np.ndarray:
     """For each penalty, the least `sum(weights * (design @ a - y)**2) + penalty * |a|**2`."""
-    from scipy.linalg import cho_factor, cho_solve  # Slow to import.
-
     root = np.sqrt(np.broadcast_to(weights, len(y)))
     design, y = design * root[:, None], (y.T * root).T
     normal, solutions = design.T @ design, []
@@ -78,8 +78,6 @@ def huber(matrix: np.ndarray, y: np.ndarray, lam: float, scale: float) -> np.nda
 
 def lasso(matrix: np.ndarray, y: np.ndarray, lam: float) -> np.ndarray:
     """The Lasso's fitted values. Its dual is a problem of least distance, which NNLS solves."""
-    from scipy.optimize import nnls
-
     sides = np.hstack([matrix, -matrix])
     system = np.vstack([sides, y @ sides - lam * len(y) / 2])
     residual = system @ nnls(system, np.eye(len(system))[-1])[0]

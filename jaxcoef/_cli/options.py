@@ -18,7 +18,7 @@ def _number(text: str) -> float:
     base, caret, exponent = text.replace("**", "^").partition("^")
     try:
         value = float(base) ** float(exponent) if caret else float(base)
-    except (ValueError, ArithmeticError):
+    except ValueError, ArithmeticError:
         value = math.nan
     if not (isinstance(value, float) and 0 < value < math.inf):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive number, such as 1e-3 or 2^7")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy from matplotlib.figure import Figure
 
 from .._core.files import atomically
 from .._sampling.problem import Problem
@@ -110,8 +111,6 @@ def draw(
     study: Sweep | Comparison, predictions: Predictions, errors: dict[str, np.ndarray], path: Path
 ) -> None:
     """A row for each problem: the error against T; against lam; and beside its bounds."""
-    from matplotlib.figure import Figure
-
     arms = arms_of(study)
     names = next(iter(arms.values())).names
     has_grid = len(set(names)) < len(names)

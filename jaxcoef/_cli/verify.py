@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy from scipy.special import stdtrit
 
 from .. import kernels, marginals, noise, theory
 from .._kernels.gram import gram
@@ -139,8 +140,6 @@ def _inequalities(case: Case, seed: int, replicates: int) -> Iterator[tuple[str,
             return theory.predicted_error(case.problem, *grid)
 
     def allowed() -> np.ndarray:
-        from scipy.special import stdtrit  # Slow to import.
-
         room = _FIRST_ORDER * predicted() + stdtrit(replicates - 1, 1 - 1e-5) * study().stderr
         return np.nan_to_num(room, nan=np.inf)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -13,8 +13,6 @@ from jax import Array
 from .checks import cast
 from .numerics import fixed_key
 from .program import Program, as_numpy, trace
-
-Tree = TypeVar("Tree")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +66,7 @@ class Function(eqx.Module):
     def __call__(self, *arguments: Array) -> Array:
         return self.body(self.numbers, *arguments)
 
-    def staged(self, dim: int, dtype: np.dtype) -> "Function":
+    def staged(self, dim: int, dtype: np.dtype) -> Function:
         def conformed(*arguments: Array) -> Array:
             return self.signature.conform(self(*arguments), dim, dtype)
 
@@ -97,7 +95,7 @@ def _met_a_tracer(error: BaseException | None) -> bool:
     )
 
 
-def replaced(module: Tree, **fields: Any) -> Tree:
+def replaced[Tree](module: Tree, **fields: Any) -> Tree:
     """A copy with these fields. Constructors take what users give, so they are not called."""
     new = object.__new__(type(module))
     vars(new).update(vars(module) | fields)
@@ -140,7 +138,7 @@ def wrap(function: Any, signature: Signature) -> Function:
     return Function(numbers, _Skeleton(rest), signature)
 
 
-def stage(tree: Tree, dim: int, dtype: np.dtype) -> Tree:
+def stage[Tree](tree: Tree, dim: int, dtype: np.dtype) -> Tree:
     """Ready a kernel or problem for a compiled call: trace its functions now, cast its numbers."""
 
     def ready(leaf: Any) -> Any:

@@ -5,7 +5,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -17,8 +17,6 @@ from . import checks, hardware
 # From this many rows, one fit repays the exchanges between devices.
 SPREADING_PAYS = 8192
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 _SETTINGS = [
     hardware.planned_for,
@@ -26,7 +24,9 @@ _SETTINGS = [
 ]
 
 
-def on_device_of_data(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def on_device_of_data[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """JAX runs a call on the device that its arrays are committed to, so plan for that one."""
 
     @functools.wraps(function)
@@ -62,7 +62,7 @@ def _as_on_every_host(home: Any) -> contextlib.AbstractContextManager:
     return hardware.planned_for(agreed)
 
 
-def on_any_mesh(function: Callable[..., Result]) -> Callable[..., Result]:
+def on_any_mesh[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     """Under `jit`, leave the axes of an explicit mesh to the compiler, and replicate the result.
 
     JAX would otherwise want a sharding spelt out at every contraction, gather and loop.
@@ -93,7 +93,7 @@ def mesh_of(x: Any) -> Any:
     return None
 
 
-def whole_on_each_device(function: Callable[..., Result]) -> Callable[..., Result]:
+def whole_on_each_device[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     """On a mesh the compiler may split a result, and a host could then not read all of it."""
 
     @functools.wraps(function)
@@ -116,14 +116,16 @@ def idle_devices(*arguments: Any) -> int:
     return devices if is_free else 1
 
 
-def on_all_devices(function: Callable[[jax.Array], Result], x: Any) -> Result:
+def on_all_devices[Result](function: Callable[[jax.Array], Result], x: Any) -> Result:
     """`function(x)` with `x` on a mesh of this host's devices. The result is tied to none."""
     mesh = Mesh(np.array(jax.local_devices()), ("rows",))
     result = function(jax.device_put(x, NamedSharding(mesh, PartitionSpec())))
     return jax.device_put(jax.device_get(result))
 
 
-def as_traced(function: Callable[..., Result], types: Iterable[Any]) -> Callable[..., Result]:
+def as_traced[Result](
+    function: Callable[..., Result], types: Iterable[Any]
+) -> Callable[..., Result]:
     """Within `on_any_mesh`, give a program back the explicit axes that these types had."""
     was_explicit = {axis for type_ in types for axis in type_.sharding.mesh.explicit_axes}
     axes = tuple(
@@ -140,7 +142,7 @@ def without_mesh() -> contextlib.AbstractContextManager:
     return jax.set_mesh(None) if is_set else contextlib.nullcontext()
 
 
-def in_threads(
+def in_threads[Result](
     function: Callable[[Any], Result], items: Iterable, threads: int
 ) -> Iterator[Result]:
     """`map`, in threads that see the caller's JAX settings. JAX keeps those for each thread."""

@@ -58,7 +58,7 @@ class Program:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key
 
-    def __deepcopy__(self, _: dict) -> "Program":
+    def __deepcopy__(self, _: dict) -> Program:
         return self
 
     def __reduce__(self) -> NoReturn:

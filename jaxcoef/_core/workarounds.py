@@ -1,7 +1,6 @@
 """Ways round what JAX and XLA do slowly or wrongly, each with its reason."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +11,6 @@ from jax.custom_batching import custom_vmap
 
 from .hardware import on_cpu
 from .numerics import matmul
-from .tangents import sparse_jvp
 
 
 @custom_vmap
@@ -29,21 +27,6 @@ def any_in_batch(flags: Array) -> Array:
 @any_in_batch.def_vmap
 def _any_in_batch_vmap(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
     return any_in_batch(flags), False
-
-
-def one_at_a_time_on_cpu(factorize: Callable[[Array], Any], matrix: Array) -> Any:
-    """Factorize a matrix without ever making a batched LAPACK call.
-
-    Those can deadlock in jaxlib 0.10 (https://github.com/jax-ml/jax/issues/36927).
-    """
-    looped = custom_vmap(lambda matrix: factorize(matrix))
-
-    @looped.def_vmap
-    def _(size: int, batched: list[bool], matrix: Array) -> tuple[Any, Any]:
-        factors = lax.map(looped, matrix) if batched[0] else factorize(matrix)
-        return factors, jax.tree.map(lambda _: batched[0], factors)
-
-    return lax.platform_dependent(matrix, cpu=looped, default=factorize)
 
 
 def materialized(compute: Callable[[], Array], shape: tuple[int, ...], dtype: Any) -> Array:
@@ -66,28 +49,6 @@ WITHOUT_HELPER_THREADS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"
 def product_after_loop(left: Array, right: Array) -> Array:
     """`left @ right`, with no transposition folded into it."""
     return matmul(materialized(lambda: left, left.shape, left.dtype), right)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def keeping_custom_rules(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a function that has a `scan`, from a derivative rule.
-
-    Before jax 0.12, reverse mode strips the custom rules from any `scan` that it passes over. A
-    second derivative gets them back here, by tracing the function again.
-    """
-    return function(*arguments)
-
-
-keeping_custom_rules.defjvp(sparse_jvp, symbolic_zeros=True)
-
-
-def safe_from_scan(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a call from a derivative rule: the same function, whose own rule outlasts a `scan`.
-
-    Reverse mode takes one checkpoint away, and the other hides the rule while the scan is split.
-    """
-    hide = partial(jax.checkpoint, prevent_cse=False)
-    return hide(hide(function))
 
 
 def scan_tiles(visit: Callable[[Any, Any], tuple], start: Any, tiles: Any) -> tuple[Any, Any]:

@@ -28,7 +28,7 @@ class Scaling(NamedTuple):
     knee: Any = np.inf
 
     @classmethod
-    def of(cls, x: np.ndarray, weights: np.ndarray, *bend: np.ndarray) -> "Scaling":
+    def of(cls, x: np.ndarray, weights: np.ndarray, *bend: np.ndarray) -> Scaling:
         bender = cls(0.0, 1.0, (-np.inf, np.inf), *bend)
         bent = bender(x)
         bulk = np.array([_bulk(column, weights) for column in x.T]).T
@@ -46,7 +46,7 @@ class Scaling(NamedTuple):
         return cls(mean, np.where(is_constant, np.inf, deviation), fences, *bend)
 
     @classmethod
-    def unskewed(cls, x: np.ndarray, weights: np.ndarray) -> "Scaling | None":
+    def unskewed(cls, x: np.ndarray, weights: np.ndarray) -> Scaling | None:
         """With the long tail of each skewed column drawn in, if there is such a column."""
         origin, knee = np.zeros(x.shape[1]), np.full(x.shape[1], np.inf)
         for j, column in enumerate(x.T):

@@ -43,7 +43,7 @@ class Shape(NamedTuple):
     def of(self, table: Table) -> Table:
         return table._replace(points=self(table.points))
 
-    def times(self, factor: float) -> "Shape":
+    def times(self, factor: float) -> Shape:
         return self._replace(width=factor * self.width)
 
 

@@ -30,7 +30,7 @@ class Table(NamedTuple):
     row: np.ndarray
 
     @classmethod
-    def of(cls, x: np.ndarray, y: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> "Table":
+    def of(cls, x: np.ndarray, y: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> Table:
         """Sorted, so that the order of the given rows never matters."""
         order = np.lexsort((y, *x.T[::-1]))
         x, y = x[order], y[order]
@@ -67,14 +67,14 @@ class Table(NamedTuple):
     def point_means(self, y: np.ndarray) -> np.ndarray:
         return np.bincount(self.point, self.weights * y) / self.point_weights
 
-    def thinned(self, size: int) -> "Table":
+    def thinned(self, size: int) -> Table:
         """With this many of its points at most."""
         if len(self.points) <= size:
             return self
         kept = np.random.default_rng(0).permutation(len(self.points))[self.point] < size
         return Table.of(self.x[kept], self.y[kept], self.weights[kept], self.counts[kept])
 
-    def without_copies(self, features: np.ndarray) -> "Table":
+    def without_copies(self, features: np.ndarray) -> Table:
         """With near copies merged too, since each would give away the other when it is left out."""
         rows = np.column_stack([features[self.point], self.y])
         cells, kept = Scaling.of(rows, self.weights)(rows) / _ALIKE, np.arange(len(rows))

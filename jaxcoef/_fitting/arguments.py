@@ -45,11 +45,11 @@ class Arguments(NamedTuple):
     def is_in_files(self) -> bool:
         return any(isinstance(array, Mapped) for array in (self.x, self.y, self.weights))
 
-    def at(self, lam: Any) -> "Arguments":
+    def at(self, lam: Any) -> Arguments:
         job = self.job._replace(lams=np.size(lam))
         return self._replace(lam=checks.cast(lam, job.dtype), job=job)
 
-    def cut_for(self, estimator: Estimator) -> "Arguments":
+    def cut_for(self, estimator: Estimator) -> Arguments:
         """Without the rows that do not count, if the estimator reads the rows itself."""
         if not estimator.reads_rows:
             return self
@@ -69,7 +69,7 @@ class Arguments(NamedTuple):
         size: Any = None,
         estimator: Estimator | None = None,
         dtype: Any = None,
-    ) -> "Arguments":
+    ) -> Arguments:
         """With `dtype`, they are cast to it whatever their own is."""
         if estimator and any(map(is_mapped, (x, y, weights))) and estimator.centre_count(1):
             return cls._in_files(kernel, (x, y, weights), lam, size, estimator, dtype)
@@ -120,7 +120,7 @@ class Arguments(NamedTuple):
         size: Any,
         estimator: Estimator,
         dtype: Any,
-    ) -> "Arguments":
+    ) -> Arguments:
         """Only their first rows are checked here. The compiled call flags any others."""
         named = zip(("x", "y", "weights"), arrays, strict=True)
         x, y, weights = (
@@ -141,7 +141,7 @@ class Arguments(NamedTuple):
                 return Mapped.of(array, head.shape[1:], head.dtype)
             return checks.cast(array, head.dtype).reshape(-1, *head.shape[1:])
 
-        x, y, weights = map(whole, (x, y, weights), (first.x, first.y, first.weights))
+        x, y, weights = map(whole, (x, y, weights), (first.x, first.y, first.weights), strict=True)
         job = first.job._replace(size=len(x), centres=estimator.centre_count(len(x)))
         return first._replace(x=x, y=y, weights=weights, size=size, job=job)
 

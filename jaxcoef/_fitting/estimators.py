@@ -26,7 +26,7 @@ from .._solvers.fits import Fit, FromFunction
 class Training:
     """One sample as an estimator sees it: through the solver, or as rows."""
 
-    def __init__(self, estimator: "Estimator", sample: Sample, solver: Solver) -> None:
+    def __init__(self, estimator: Estimator, sample: Sample, solver: Solver) -> None:
         self._estimator, self.sample, self.solver = estimator, sample, solver
         # Every solve, so that an estimator cannot hide one that failed.
         self.fits: list[Fit] = []
@@ -123,7 +123,7 @@ class Estimator(eqx.Module):
         """Whether it gives one fit, at the `lam` that it reports, for a whole grid."""
         return False
 
-    def unselected(self) -> "Estimator":
+    def unselected(self) -> Estimator:
         """The same with a fit for each `lam`."""
         return self
 
@@ -172,7 +172,7 @@ class Estimator(eqx.Module):
         """Raise unless its centres suit this kernel and these given points."""
         require_points(kernel, x, x)
 
-    def staged(self, job: Job) -> "Estimator":
+    def staged(self, job: Job) -> Estimator:
         return stage(self, job.dim, job.dtype)
 
     def solver_for(self, asked: Any) -> Any:

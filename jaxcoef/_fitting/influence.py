@@ -16,7 +16,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -24,7 +23,7 @@ from jaxtyping import Array, Float, Int
 from .._core import tolerances
 from .._core.hardware import tile_rows
 from .._core.numerics import matmul, nonzero, poison
-from .._core.workarounds import any_in_batch, one_at_a_time_on_cpu, rerun_if
+from .._core.workarounds import any_in_batch, rerun_if
 from .._kernels.operator import Skeleton
 from .._sampling.data import Data
 from .._sampling.source import Sample
@@ -207,7 +206,7 @@ class _OverRows(_Whole):
     def by_inverse(self, lam: Lams) -> Totals:
         a, weights, root = self.matrix, self.system.weights, jnp.sqrt(lam[0])
         size, eye = len(a), root * jnp.eye(len(a), dtype=a.dtype)
-        inverse = root * _inverse(jnp.block([[eye, a], [a.T * weights[None], -eye]]))
+        inverse = root * jnp.linalg.inv(jnp.block([[eye, a], [a.T * weights[None], -eye]]))
         residual, solution = jnp.split(row_products(self.system.y, inverse[:, :size])[None], 2, -1)
         diagonal, upper, lower = (jnp.diagonal(inverse, k)[None, None] for k in (0, size, -size))
         slack, shrinkage = diagonal[..., :size], -diagonal[..., size:]
@@ -223,7 +222,7 @@ class _OverManyCentres(_Whole):
     def by_inverse(self, lam: Lams) -> Totals:
         a, weights = self.matrix, self.system.weights
         shifted = row_products(a, a) * weights[None] + lam[0] * jnp.eye(len(a), dtype=a.dtype)
-        inverse = lam[0] * _inverse(shifted)
+        inverse = lam[0] * jnp.linalg.inv(shifted)
         residual = row_products(self.system.y, inverse)[None]
         return Influence(residual, jnp.diag(inverse)[None, None], weights).totals()
 
@@ -255,7 +254,7 @@ class _OverFewCentres(Scored):
             return row_products(weighted, z), matmul(weighted, block.y).T
 
         normal, cross = self.design.total(moments, True)
-        inverse = _inverse(normal + jnp.diag(lam[0] * gains))
+        inverse = jnp.linalg.inv(normal + jnp.diag(lam[0] * gains))
 
         def leverages(z: Array) -> Array:
             return (matmul(inverse, z) * z).sum(0)[None, None]
@@ -270,11 +269,3 @@ class _OverFewCentres(Scored):
             return totals._replace(left_out=poison(totals.left_out, _is_resolved(slack)))
 
         return self.design.total(term, reversible)
-
-
-@jax.custom_jvp
-def _inverse(matrix: Array) -> Array:
-    return one_at_a_time_on_cpu(jnp.linalg.inv, matrix)
-
-
-_inverse.defjvps(lambda tangent, inverse, _: -matmul(inverse, matmul(tangent, inverse)))

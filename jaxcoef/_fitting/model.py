@@ -77,12 +77,12 @@ class Model(Fitted):
         values, status = predict(wider, series, padded(x))
         return cut(values, points, axis), status
 
-    def over_first(self, count: int) -> "Model":
+    def over_first(self, count: int) -> Model:
         """Without the later centres, whose coefficients must be 0."""
         coef = cut(self.coef, count, self.status.ndim)
         return replaced(self, coef=coef, centres=cut(self.centres, count))
 
-    def __getitem__(self, index: Any) -> "Model":
+    def __getitem__(self, index: Any) -> Model:
         """The fits at these places in `lam`, indexed as `lam` itself would be.
 
         In a stack of models from `vmap`, the stack's axes come first. A traced index that is out
@@ -97,7 +97,9 @@ class Model(Fitted):
         if paired:
             members, places = divmod(flat_places(shape, entries), math.prod(shape[stacked:]))
         else:
-            members, places = map(flat_places, (shape[:stacked], shape[stacked:]), sides)
+            members, places = map(
+                flat_places, (shape[:stacked], shape[stacked:]), sides, strict=True
+            )
         return self.in_own_precision(lambda: _take(self, members, places, paired), index)
 
     def save(self, path: str | os.PathLike) -> None:

@@ -71,7 +71,7 @@ def with_kernel(fields: Fields, kernel: KernelLike | None, name: str) -> Fields:
     found = _evidence(kernel, saved["points"], centres)
     # Another release of JAX may trace the same function differently. Its values then decide alone.
     for part in ["values", "numbers"] if found["code"] == saved["code"] else ["values"]:
-        if not all(map(_agree, found[part], saved[part])):
+        if not all(map(_agree, found[part], saved[part], strict=True)):
             raise ValueError(
                 f"kernel is not the one that {name} was fitted with: its {part} differ. "
                 "Pass the same function, with the parameters that it had in the fit"

@@ -2,24 +2,22 @@
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
+lazy import optax
 
 from .._core.numerics import underflow
-
-if TYPE_CHECKING:
-    import optax
 
 # A longer step down, added to the parameter, could round it to zero.
 _LONGEST_STEP = 10.0
 
 
 def keep_positive(
-    optimizer: "optax.GradientTransformation",
-) -> "optax.GradientTransformationExtraArgs":
+    optimizer: optax.GradientTransformation,
+) -> optax.GradientTransformationExtraArgs:
     """An optax optimizer that steps in the logarithm of each parameter's size.
 
     Parameters keep their signs, and a learning rate of 0.1 moves each by about 10% whatever its
@@ -34,8 +32,6 @@ def keep_positive(
         >>> f"{optax.apply_updates(lam, step):.2e}"
         '9.05e-07'
     """
-    import optax  # Slow to import.
-
     inner = optax.with_extra_args_support(optimizer)
 
     def update(gradients: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:

@@ -119,7 +119,7 @@ class Predictor(Fitted):
     def predictions(self, x: Points) -> tuple[Array, None]:
         return _predict(self, x), None
 
-    def __getitem__(self, index: Any) -> "Predictor":
+    def __getitem__(self, index: Any) -> Predictor:
         if self.centres.ndim > 2:
             raise TypeError("index a stack of predictors inside the vmap that makes it")
         places = flat_places(self.status.shape, index if isinstance(index, tuple) else (index,))

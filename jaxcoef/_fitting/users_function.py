@@ -38,7 +38,7 @@ class UsersFunction(Estimator):
     def solver_for(self, asked: Any) -> Solver:
         return _NoSolver()
 
-    def staged(self, job: Job) -> "UsersFunction":
+    def staged(self, job: Job) -> UsersFunction:
         predictors = []
 
         def train(x: Array, y: Array, lams: Array) -> Any:

@@ -38,25 +38,25 @@ class Kernel(eqx.Module):
         """`phi(x)` and `psi(x)`, where `k(x, u) = phi(x) @ psi(u)`."""
         raise TypeError(f"{type(self).__name__} is not of finite rank")
 
-    def __add__(self, other: Any) -> "Kernel":
+    def __add__(self, other: Any) -> Kernel:
         return Sum(self, _operand(other))
 
-    def __mul__(self, other: Any) -> "Kernel":
+    def __mul__(self, other: Any) -> Kernel:
         return Product(self, _operand(other))
 
     __radd__ = __add__
     __rmul__ = __mul__
 
-    def __neg__(self) -> "Kernel":
+    def __neg__(self) -> Kernel:
         return self * -1.0
 
-    def __sub__(self, other: Any) -> "Kernel":
+    def __sub__(self, other: Any) -> Kernel:
         return self + -_operand(other)
 
-    def __rsub__(self, other: Any) -> "Kernel":
+    def __rsub__(self, other: Any) -> Kernel:
         return -self + other
 
-    def __truediv__(self, divisor: Number) -> "Kernel":
+    def __truediv__(self, divisor: Number) -> Kernel:
         return self * (1 / divisor)
 
 
@@ -119,7 +119,7 @@ class Sum(_Pair):
         return first and second and first + second
 
     def features(self, x: Point) -> tuple[Features, Features]:
-        phi, psi = map(jnp.append, self.first.features(x), self.second.features(x))
+        phi, psi = map(jnp.append, self.first.features(x), self.second.features(x), strict=True)
         return phi, psi
 
 
@@ -132,7 +132,7 @@ class Product(_Pair):
         return first and second and first * second
 
     def features(self, x: Point) -> tuple[Features, Features]:
-        phi, psi = map(jnp.kron, self.first.features(x), self.second.features(x))
+        phi, psi = map(jnp.kron, self.first.features(x), self.second.features(x), strict=True)
         return phi, psi
 
 

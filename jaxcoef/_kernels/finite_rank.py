@@ -102,7 +102,7 @@ class Spectral(Factored):
         singular = jnp.where(j % 2 == 1, 1, -1) * j**-self.decay
         return math.sqrt(2) * singular * sin_pi(j * x[0] + 0.5), math.sqrt(2) * sin_pi(j * x[0])
 
-    def target(self, r: Number) -> "CosineSeries":
+    def target(self, r: Number) -> CosineSeries:
         """The function `sum(|s_j|**(2 r) / sqrt(j) * sqrt(2) cos(pi j x))`, of source order `r`."""
         j = np.arange(1.0, self.terms + 1)
         return CosineSeries(

@@ -25,7 +25,7 @@ class Sharded(Operator):
     mesh: Any = eqx.field(static=True)
 
     @classmethod
-    def of(cls, gram: Tiled, mesh: Any) -> "Sharded":
+    def of(cls, gram: Tiled, mesh: Any) -> Sharded:
         x = jnp.pad(gram.x, [(0, -len(gram.x) % mesh.size), (0, 0)], "edge")
         return cls(dataclasses.replace(gram, x=x), len(gram.x), mesh)
 
@@ -33,7 +33,7 @@ class Sharded(Operator):
     def is_recomputed(self) -> bool:
         return self.padded.is_recomputed
 
-    def stored(self) -> "Sharded":
+    def stored(self) -> Sharded:
         matrix = self._on_each(lambda part, _: (part.stored(), ()), ())[0]
         return dataclasses.replace(self, padded=matrix)
 

@@ -52,7 +52,7 @@ class Integrand(NamedTuple):
     # An array as long as the samples to try it on.
     rows: Any = ()
 
-    def with_estimator(self, estimator: Estimator, lams: Any, size: Any) -> "Integrand":
+    def with_estimator(self, estimator: Estimator, lams: Any, size: Any) -> Integrand:
         if estimator.is_default:
             return self
         rows = np.empty((size if estimator.reads_rows else 8 * estimator.is_users, 0))

@@ -16,7 +16,6 @@ from .._core.numerics import poison
 from .._core.placement import on_any_mesh, on_device_of_data
 from .._core.status import Status, first_failure, flag, raise_if_failed
 from .._core.tangents import is_perturbed, perturbed_leaves, sparse_jvp
-from .._core.workarounds import keeping_custom_rules
 from .._fitting.estimators import Estimator, with_solver
 from .._fitting.users_function import as_estimator
 from .._quadrature.choice import Rules
@@ -174,13 +173,13 @@ def _mean_error_jvp(plan: _Plan, primals: tuple, tangents: tuple) -> tuple[_Mean
     require_derivative(primals[0].estimator, 1)
     # A user's estimator may let one lam act on the fit at another.
     if not primals[0].estimator.is_users and not is_perturbed(tangents[0]):
-        mean, slope = keeping_custom_rules(partial(_with_slope, plan), *primals)
+        mean, slope = _with_slope(plan, *primals)
         return mean, _tangent(slope * tangents[1])
     if primals[1].size > 1:
         tangent = sparse_jvp(partial(_plain_mean, plan), primals, tangents)[1]
         return _mean_error(plan, *primals), tangent
     moving = perturbed_leaves(tangents[:2])
-    mean = keeping_custom_rules(partial(_with_gradient, plan, moving), *primals)
+    mean = _with_gradient(plan, moving, *primals)
     value, gradient = mean.value
     products = jax.tree.map(lambda g, t: (g * t).sum(), gradient, eqx.filter(tangents[:2], moving))
     change = jnp.stack(jax.tree.leaves(products)).sum(keepdims=True).astype(value.dtype)

@@ -58,7 +58,7 @@ class Shape(NamedTuple):
 
 
 def replicate(
-    experiments: list["Experiment"],
+    experiments: list[Experiment],
     key: Array,
     sizes: Int[Array, " sizes"],
     lams: Float[Array, "sizes lams"],
@@ -104,9 +104,7 @@ class Experiment(eqx.Module):
     measures: dict[str, Measure]
 
     @classmethod
-    def of(
-        cls, problem: Problem, estimator: Estimator, solver: Solver, rules: Rules
-    ) -> "Experiment":
+    def of(cls, problem: Problem, estimator: Estimator, solver: Solver, rules: Rules) -> Experiment:
         kernel, dtype = estimator.kernel_for(problem.kernel), rules[0].points.dtype
         solver = solver.set_up(kernel, Drawn(None, problem, 0, dtype))
         pilot: tuple = np.int8(Status.OK), None
@@ -117,14 +115,14 @@ class Experiment(eqx.Module):
         if solver.streams:
             pilot = _with_coverage(pilot[0], solver, points), pilot[1]
 
-        def by(solver: Solver, rival: "Experiment | None") -> "Experiment":
+        def by(solver: Solver, rival: Experiment | None) -> Experiment:
             nodes = _nodes(solver, *points)
             order = order_by_place(lax.stop_gradient(points[-1])) if rival else None
             return cls(problem, estimator, solver, rules, nodes, pilot, rival, order, {})
 
         return by(solver, by(solver.approximation.rival, None) if solver.approximation else None)
 
-    def measuring(self, measures: dict[str, Measure], sizes: Any, lams: Any) -> "Experiment":
+    def measuring(self, measures: dict[str, Measure], sizes: Any, lams: Any) -> Experiment:
         return dataclasses.replace(
             self,
             rival=self.rival and self.rival.measuring(measures, sizes, lams),
@@ -225,7 +223,7 @@ def nodes_for(solver: Solver, x: Array) -> Nodes:
 
 def _nodes(solver: Solver, *points: Array) -> list[Nodes]:
     tables = _tables(solver, points) if solver.streams else [None] * len(points)
-    return list(map(Nodes, points, tables))
+    return list(map(Nodes, points, tables, strict=True))
 
 
 @jax.jit

@@ -61,10 +61,10 @@ class Measure(eqx.Module):
         """What it records, unless the sweep's `extras` gives it a name."""
         return type(self).__name__.lower()
 
-    def staged(self, problem: Problem, dtype: np.dtype, columns: int) -> "Measure":
+    def staged(self, problem: Problem, dtype: np.dtype, columns: int) -> Measure:
         return stage(self, problem.dim, dtype)
 
-    def prepared(self, experiment: Any, sizes: np.ndarray, lams: np.ndarray) -> "Measure":
+    def prepared(self, experiment: Any, sizes: np.ndarray, lams: np.ndarray) -> Measure:
         """The same, holding the work that replicates share. It runs on the host, and may raise."""
         return self
 
@@ -109,7 +109,7 @@ class UsersMeasure(Measure):
     def name(self) -> str:
         return getattr(self.code.function, "__name__", type(self.code.function).__name__)
 
-    def staged(self, problem: Problem, dtype: np.dtype, columns: int) -> "UsersMeasure":
+    def staged(self, problem: Problem, dtype: np.dtype, columns: int) -> UsersMeasure:
         def on_made_up_fit(lams: Lams) -> Any:
             made_up = Replicate(lambda x: jnp.outer(lams, x.sum(1)), lams, 2 * lams, problem.dim)
             return self.code.function(made_up, problem)

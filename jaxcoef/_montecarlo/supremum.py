@@ -54,7 +54,7 @@ class Sup(Measure):
     def __init__(self, box: Any = None) -> None:
         self.box, self.domain = None if box is None else checks.box(box), None
 
-    def prepared(self, experiment: Experiment, sizes: np.ndarray, lams: np.ndarray) -> "Sup":
+    def prepared(self, experiment: Experiment, sizes: np.ndarray, lams: np.ndarray) -> Sup:
         problem, dtype = experiment.problem, experiment.dtype
         law = self._law(problem, dtype)
         if problem.dim == 1:

@@ -55,7 +55,7 @@ def _candidates(
     ends = np.cumsum([unit.size for unit in units])[:-1]
     shells = [None] + [shells_of(unit[..., None]) for unit in units[1:]]
     values = jnp.split(tabulated(target, x), ends)
-    short, plain, cut = map(Rule.of, jnp.split(x, ends), weights, values, shells)
+    short, plain, cut = map(Rule.of, jnp.split(x, ends), weights, values, shells, strict=True)
     null = jnp.asarray(legendre.legval(legendre.leggauss(ORDER)[0], np.eye(ORDER)[-1]), cuts.dtype)
     plain, cut = plain._replace(null=null), cut._replace(null=null)
 

@@ -66,9 +66,7 @@ class Rule(NamedTuple):
     draws: Float[Array, ""] | None = None
 
     @classmethod
-    def of(
-        cls, points: Array, weights: Array, target: Array, shells: Array | None = None
-    ) -> "Rule":
+    def of(cls, points: Array, weights: Array, target: Array, shells: Array | None = None) -> Rule:
         if shells is not None:
             # The last nodes can round onto the edge of the law, where a target may be infinite.
             is_lost = shells[0] & ~jnp.isfinite(target).reshape(weights.shape)

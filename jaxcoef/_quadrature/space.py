@@ -18,6 +18,7 @@ from jax.scipy.special import ndtr
 from jax.scipy.stats import norm as normal
 from jaxtyping import Array, Bool, Float, Int
 from numpy.polynomial import legendre
+lazy from scipy.stats import qmc
 
 from .._core import tolerances
 from .._core.checks import is_traced
@@ -307,8 +308,6 @@ def _unit_sum(weights: Array) -> Array:
 @functools.lru_cache(4)
 def sobol(dim: int, groups: int, count: int, dtype: np.dtype) -> np.ndarray:
     """Independently scrambled Sobol points. The first half of a set is a set too."""
-    from scipy.stats import qmc  # Slow to import.
-
     return np.array([qmc.Sobol(dim, rng=seed).random(count) for seed in range(groups)], dtype)
 
 

@@ -60,7 +60,7 @@ class Data(eqx.Module):
         """Indices spread over the rows that count, with no period that the data could share."""
         return spread_places(most, len(self.x), self.size, self.x.dtype)
 
-    def spread(self, most: int) -> "Data":
+    def spread(self, most: int) -> Data:
         """The rows at those places."""
         rows = self.places(most)
         weights = None if self.weights is None else self.weights[rows]

@@ -32,7 +32,7 @@ class Marginal(eqx.Module):
         """A point from `rho_t`, at the row's `t`."""
 
     @abc.abstractmethod
-    def settled(self) -> "Law":
+    def settled(self) -> Law:
         """The limit `rho`, under which errors are measured."""
 
     def bounds(self) -> Bounds | None:
@@ -40,7 +40,7 @@ class Marginal(eqx.Module):
         return None
 
     @property
-    def parts(self) -> list["Marginal"]:
+    def parts(self) -> list[Marginal]:
         """Those among its fields."""
         return [field for field in vars(self).values() if isinstance(field, Marginal)]
 
@@ -53,7 +53,7 @@ class Marginal(eqx.Module):
 class Law(Marginal):
     """The base class of marginals that do not drift. A subclass defines `draw`."""
 
-    def settled(self) -> "Law":
+    def settled(self) -> Law:
         return self
 
 

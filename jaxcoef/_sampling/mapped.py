@@ -30,7 +30,7 @@ class Mapped:
     place: tuple
 
     @classmethod
-    def of(cls, array: np.ndarray, row_shape: tuple[int, ...], dtype: np.dtype) -> "Mapped":
+    def of(cls, array: np.ndarray, row_shape: tuple[int, ...], dtype: np.dtype) -> Mapped:
         place = array.ctypes.data, array.strides, array.dtype
         return cls(array, (len(array), *row_shape), dtype, place)
 

@@ -110,7 +110,7 @@ class Markov(Marginal):
         bits = jnp.append(low >> shifts, high >> shifts)[:LEVELS] & 1 == 1
         return Slabs(self.dim, self.base, self.probabilities(bits)).draw(row)
 
-    def settled(self) -> "Slabs":
+    def settled(self) -> Slabs:
         return Slabs(self.dim, self.base, self.probabilities(jnp.ones(LEVELS, bool)))
 
     def bounds(self) -> Bounds | None:

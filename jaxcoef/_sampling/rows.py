@@ -33,11 +33,11 @@ class Row(NamedTuple):
     unit: Float[Array, " d"] | None = None
 
     @classmethod
-    def of(cls, key: Array, index: Array, dtype: np.dtype) -> "Row":
+    def of(cls, key: Array, index: Array, dtype: np.dtype) -> Row:
         stream = _as_key(jnp.resize(jax.random.key_data(key), (2,)))
         return cls(stream, words_of(index), (index + 1).astype(dtype)).child(_SALT)
 
-    def child(self, number: Any) -> "Row":
+    def child(self, number: Any) -> Row:
         return self._replace(stream=jax.random.fold_in(self.stream, jnp.uint32(number)))
 
     def key(self) -> Array:

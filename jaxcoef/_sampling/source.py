@@ -291,7 +291,7 @@ class Sample(NamedTuple):
     def total(self, term: Callable[[Data], Any], height: int) -> Any:
         return self.source.total(term, height, 0, self.size, self.reversible)
 
-    def of_rows(self, source: Source, size: Any) -> "Sample":
+    def of_rows(self, source: Source, size: Any) -> Sample:
         """Another sample, to be fitted in the same way. It has no sums yet."""
         return self._replace(source=source, size=jnp.asarray(size), sums=None)
 

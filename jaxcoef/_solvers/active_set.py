@@ -15,7 +15,6 @@ from jax.scipy.linalg import cho_factor, cho_solve
 from jaxtyping import Array, Float, Int
 
 from .._core.numerics import matmul, nonzero
-from .._core.workarounds import one_at_a_time_on_cpu
 from .._kernels.operator import Vector
 from .derivative import Lams
 
@@ -134,7 +133,4 @@ def _damped(small: Array, signs: Vector) -> Array:
 
 
 def _solve(small: Array, signs: Vector, values: Vector) -> Vector:
-    def solve(both: Array) -> Array:
-        return cho_solve(cho_factor(both[:-1], lower=True), both[-1])
-
-    return one_at_a_time_on_cpu(solve, jnp.vstack([_damped(small, signs), values * (signs != 0)]))
+    return cho_solve(cho_factor(_damped(small, signs), lower=True), values * (signs != 0))

@@ -51,11 +51,11 @@ class Job(NamedTuple):
     held: float = 0
 
     @classmethod
-    def of(cls, size: int, dim: int, dtype: np.dtype, lam: Any, **others: Any) -> "Job":
+    def of(cls, size: int, dim: int, dtype: np.dtype, lam: Any, **others: Any) -> Job:
         smallest = np.nan if checks.is_traced(lam) else float(np.min(np.asarray(lam)))
         return cls(int(size), dim, dtype, smallest, lams=np.size(lam), **others)
 
-    def at(self, size: int, lams: np.ndarray) -> "Job":
+    def at(self, size: int, lams: np.ndarray) -> Job:
         """The job at one of a study's sizes, before its estimator has made it its own."""
         return self._replace(size=int(size), smallest_lam=float(lams.min()), solves=1, held=0)
 
@@ -139,21 +139,21 @@ class Solver(eqx.Module):
         """The way on when a job is too large for it, if another solver is none."""
         return ""
 
-    def for_one_lam(self) -> "Solver":
+    def for_one_lam(self) -> Solver:
         """What serves the many trial fits of a search, each of which has one `lam`."""
         return self
 
     # The rest serves solvers that stream or approximate.
 
-    def for_job(self, kernel: Kernel, source: Source, box: checks.Box | None, job: Job) -> "Solver":
+    def for_job(self, kernel: Kernel, source: Source, box: checks.Box | None, job: Job) -> Solver:
         """On the host: the solver that does this job, for a staged kernel and points in `box`."""
         return self
 
-    def set_up(self, kernel: Kernel, source: Source) -> "Solver":
+    def set_up(self, kernel: Kernel, source: Source) -> Solver:
         """In compiled code: the same, holding the work that all samples of the source share."""
         return self
 
-    def mended(self, cause: Status, kernel: Kernel, source: Source, job: Job) -> "Solver | None":
+    def mended(self, cause: Status, kernel: Kernel, source: Source, job: Job) -> Solver | None:
         """On the host: the same method, changed to meet this cause of failure, if it can be."""
         return None
 
@@ -165,7 +165,7 @@ class Solver(eqx.Module):
         """The rows in a block, when this many samples are read at once."""
         return 1
 
-    def directions(self, sample: Sample, lams: Lams) -> "Directions | None":
+    def directions(self, sample: Sample, lams: Lams) -> Directions | None:
         """The singular functions of the sample's matrix, if its sums give them exactly."""
         return None
 
@@ -187,7 +187,7 @@ class Solver(eqx.Module):
         return 0.0
 
     @property
-    def approximation(self) -> "Approximation | None":
+    def approximation(self) -> Approximation | None:
         """After `set_up`."""
         return None
 

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from .._core import hardware
 from .._core.filters import Filter
 from .._core.numerics import matmul, nonzero
-from .._core.workarounds import any_in_batch, materialized, one_at_a_time_on_cpu
+from .._core.workarounds import any_in_batch, materialized
 from .._kernels.algebra import Adjoint, Kernel
 from .._kernels.gram import gram_matrix
 from .._kernels.operator import Tiled, Vector
@@ -49,7 +49,7 @@ class Design(NamedTuple):
     size: Array
 
     @classmethod
-    def of(cls, sample: Sample) -> "Design":
+    def of(cls, sample: Sample) -> Design:
         assert sample.centres
         return cls(sample.kernel, sample.centres, sample.source, sample.size)
 
@@ -88,7 +88,7 @@ class Design(NamedTuple):
         # A square matrix and a right side that pose the same least squares as `A` and `y`.
         root = (vectors * sizes).T * lengths
         y = matmul(cross / lengths, vectors) * (sizes > 0) / nonzero(sizes)
-        u, s, vt = one_at_a_time_on_cpu(jnp.linalg.svd, jnp.nan_to_num(root, posinf=0, neginf=0))
+        u, s, vt = jnp.linalg.svd(jnp.nan_to_num(root, posinf=0, neginf=0))
         spectrum = Spectrum(s**2, matmul(vt, plain.spectrum.vectors))
         return Factors(spectrum, matmul(y, u) * s[None], plain.norm)
 

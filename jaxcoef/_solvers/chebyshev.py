@@ -75,7 +75,7 @@ class Chebyshev(eqx.Module):
     def evaluate(self, coefficients: Coefficients, x: Points) -> Float[Array, "n functions"]:
         panel, z = self._locate(x)
         if self.panels == 1:
-            factors = list(map(_table, z, self.orders))
+            factors = list(map(_table, z, self.orders, strict=True))
             return einsum("an,af->nf", _tensor_product(factors), coefficients)
         local = coefficients.reshape(self.panels, self.orders[0], -1)
         terms = [
@@ -88,7 +88,7 @@ class Chebyshev(eqx.Module):
         orders = tuple(2 * n - 1 for n in self.orders) if squared else self.orders
         panel, z = self._locate(x)
         if self.panels == 1:
-            *leading, last = map(_table, z, orders)
+            *leading, last = map(_table, z, orders, strict=True)
             held = materialized(lambda: values, values.shape, values.dtype)
             sums = einsum("an,bn->ab", _tensor_product([held, *leading]), last)
             return sums.reshape(len(values), 1, *orders)

@@ -2,7 +2,6 @@
 
 import abc
 from collections.abc import Callable
-from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jaxtyping import Array, Float
 
 from .._core.filters import Filter
 from .._core.numerics import einsum, matmul, poison
-from .._core.workarounds import any_in_batch, one_at_a_time_on_cpu
+from .._core.workarounds import any_in_batch
 from .._kernels.algebra import Kernel
 from .._kernels.operator import Skeleton, Stored, Tiled
 from .._sampling.data import Data
@@ -99,7 +98,7 @@ class DenseRidge(BySVD):
     gram: Stored
 
     @classmethod
-    def of(cls, kernel: Kernel, data: Data) -> "DenseRidge":
+    def of(cls, kernel: Kernel, data: Data) -> DenseRidge:
         return cls(Tiled(kernel, data.x, data.x).stored(), *cls.terms(data))
 
     def svd(self) -> tuple[Array, Array, Array]:
@@ -109,11 +108,11 @@ class DenseRidge(BySVD):
         matrix = jnp.where(finite, matrix, 0)
 
         def general() -> tuple[Array, Array, Array]:
-            u, s, vt = one_at_a_time_on_cpu(partial(jnp.linalg.svd, full_matrices=False), matrix)
+            u, s, vt = jnp.linalg.svd(matrix, full_matrices=False)
             return u, s, vt
 
         def symmetric() -> tuple[Array, Array, Array]:
-            s, u = one_at_a_time_on_cpu(partial(jnp.linalg.eigh, symmetrize_input=False), matrix)
+            s, u = jnp.linalg.eigh(matrix, symmetrize_input=False)
             return u, s, u.T
 
         if matrix.shape == matrix.T.shape:
@@ -129,7 +128,7 @@ class ThinRidge(BySVD):
 
     def svd(self) -> tuple[Array, Array, Array]:
         sides = self.gram.left * jnp.sqrt(self.weights)[None], self.gram.right * self.columns[None]
-        (left, a), (right, b) = (one_at_a_time_on_cpu(jnp.linalg.qr, side.T) for side in sides)
+        (left, a), (right, b) = (jnp.linalg.qr(side.T) for side in sides)
         ones = jnp.ones_like(a[0])
         u, s, vt = DenseRidge(Stored(row_products(a, b)), ones, ones, self.y).svd()
         return matmul(left, u), s, row_products(vt, right)
@@ -176,15 +175,12 @@ class _DenseKernelRidge(KernelRidgeSystem):
 def lu_powers(matrix: Array, values: Path, lam: Lams, count: int) -> Float[Array, "count l m n"]:
     """`(matrix + lam)**-k` applied to each row of values, for `k = 1, ..., count`."""
 
-    def powers(augmented: Array) -> Array:
-        factors, solutions = lu_factor(augmented[: len(matrix)]), [augmented[len(matrix) :].T]
+    def at(pair: tuple[Array, Array]) -> Array:
+        factors = lu_factor(matrix + pair[0] * jnp.eye(len(matrix), dtype=lam.dtype))
+        solutions = [pair[1].T]
         for _ in range(count):
             solutions.append(lu_solve(factors, solutions[-1]))
         return jnp.stack(solutions[1:]).swapaxes(1, 2)
-
-    def at(pair: tuple[Array, Array]) -> Array:
-        shifted = matrix + pair[0] * jnp.eye(len(matrix), dtype=lam.dtype)
-        return one_at_a_time_on_cpu(powers, jnp.vstack([shifted, pair[1]]))
 
     rows = jnp.broadcast_to(values, (len(lam), *values.shape[1:]))
     return lax.map(at, (lam, rows)).swapaxes(0, 1)

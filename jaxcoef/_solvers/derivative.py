@@ -23,7 +23,6 @@ from jaxtyping import Array, Float, Int
 from .._core.filters import TIKHONOV, Filter
 from .._core.tangents import is_perturbed, sparse_jvp
 from .._core.transforms import map_lanes
-from .._core.workarounds import safe_from_scan
 
 Lams = Float[Array, " lams"]
 Path = Float[Array, "lams outputs n"]
@@ -56,23 +55,13 @@ def solve(system: System, lam: Lams, filter: Filter = TIKHONOV) -> tuple[Path, I
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _powers(system: System, lam: Lams, filter: Filter) -> Powers:
-    # Before jax 0.12, repeated reverse passes over a `scan` can still strip the rule. A derivative
-    # then meets the infinite slope of a square root at 0, and gives NaN, not a wrong number.
-    powers, status = lax.stop_gradient(system).powers(lax.stop_gradient(lam), filter)
-    entries = [
-        leaf.ravel()[0]
-        for leaf in jax.tree.leaves((system, lam))
-        if eqx.is_inexact_array(leaf) and leaf.size
-    ]
-    total = jnp.nan_to_num(jnp.stack([entry.astype(lam.dtype) for entry in entries]).sum())
-    return powers + 0 * jnp.sqrt(jnp.abs(total - lax.stop_gradient(total))), status
+    return system.powers(lam, filter)
 
 
 @partial(_powers.defjvp, symbolic_zeros=True)
 def _powers_jvp(filter: Filter, primals: tuple, tangents: tuple) -> tuple[Powers, tuple]:
     (system, lam), (dsystem, dlam), count = primals, tangents, filter.count
-    longer = partial(_powers, filter=filter._replace(count=count + is_perturbed(dlam)))
-    extended, status = safe_from_scan(longer)(system, lam)
+    extended, status = _powers(system, lam, filter._replace(count=count + is_perturbed(dlam)))
     powers = extended[:count]
     parts = []
     if is_perturbed(dlam):

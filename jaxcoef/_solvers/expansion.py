@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
+lazy import scipy.fft
 
 from .._core import tolerances
 from .._core.checks import Box
@@ -168,8 +169,6 @@ def _basis(box: Box, dtype: np.dtype, orders: tuple[int, ...], panels: int = 1) 
 
 def _spectra(kernel: Kernel, box: Box, dtype: np.dtype) -> tuple[list[np.ndarray], float]:
     """Per axis, the largest Chebyshev coefficient of each degree along lines through the box."""
-    import scipy.fft  # Slow to import.
-
     low, high = box
     angles = np.pi * (np.arange(_FIBRE_NODES) + 0.5) / _FIBRE_NODES
     others = low + (high - low) * np.concatenate(

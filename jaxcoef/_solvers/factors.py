@@ -25,7 +25,7 @@ class Sums(NamedTuple):
     cross: Array
     outside: Float[Array, ""]
 
-    def over(self, size: Array) -> "Sums":
+    def over(self, size: Array) -> Sums:
         return jax.tree.map(lambda total: total / size.astype(total.dtype), self)
 
 

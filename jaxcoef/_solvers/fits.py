@@ -124,7 +124,7 @@ class FromFunction(Fit):
     row_length: int = eqx.field(static=True)
 
     @classmethod
-    def of(cls, predict: Callable[[Points], Any], lams: int, row_length: int) -> "FromFunction":
+    def of(cls, predict: Callable[[Points], Any], lams: int, row_length: int) -> FromFunction:
         """From a user's function, which gives a row for each `lam`."""
 
         def values(x: Points) -> Values:

@@ -59,7 +59,7 @@ class LowRank(Solver):
         self.method = None
 
     @on_device_of_data
-    def prepare(self, kernel: KernelLike, x: Any, lam: Any) -> "LowRank":
+    def prepare(self, kernel: KernelLike, x: Any, lam: Any) -> LowRank:
         """Build the expansion once, for many calls or for use under `jit`.
 
         It serves this kernel and nearby ones, points in `box` or else in the range of `x`, and
@@ -72,7 +72,7 @@ class LowRank(Solver):
         source = Given(checks.cast(x, job.dtype), x, None, len(x))
         return self.holding(self.for_job(kernel, source, source.box(), job))
 
-    def holding(self, method: Solver) -> "LowRank":
+    def holding(self, method: Solver) -> LowRank:
         return eqx.tree_at(lambda s: s.method, self, method, is_leaf=lambda node: node is None)
 
     def for_job(self, kernel: Kernel, source: Source, box: Box | None, job: Job) -> Solver:

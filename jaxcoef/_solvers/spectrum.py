@@ -8,7 +8,6 @@ from jaxtyping import Array, Float
 from .._core import tolerances
 from .._core.filters import Filter
 from .._core.numerics import einsum, matmul
-from .._core.workarounds import one_at_a_time_on_cpu
 from .derivative import Lams, Path
 
 
@@ -57,7 +56,7 @@ def survives_squaring(mu: Lams) -> Array:
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """In rising order. LAPACK may never return from a NaN, so the caller must flag those."""
     finite = jnp.nan_to_num(matrix, posinf=0, neginf=0)
-    values, vectors = one_at_a_time_on_cpu(jnp.linalg.eigh, finite)
+    values, vectors = jnp.linalg.eigh(finite)
     return values, vectors
 
 

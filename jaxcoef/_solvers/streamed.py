@@ -128,7 +128,7 @@ class OnOwnFeatures(Streamed):
 
     rank: int = eqx.field(static=True)
 
-    def set_up(self, kernel: Kernel, source: Source) -> "OnOwnFeatures":
+    def set_up(self, kernel: Kernel, source: Source) -> OnOwnFeatures:
         return dataclasses.replace(self, factors=ExactFactors(kernel, self.rank, source.dtype))
 
     def shortcut(self) -> Shortcut:
@@ -150,7 +150,7 @@ class OnExpansion(Streamed):
     def rank(self) -> int:
         return self.expansion.psi.shape[1]
 
-    def set_up(self, kernel: Kernel, source: Source) -> "OnExpansion":
+    def set_up(self, kernel: Kernel, source: Source) -> OnExpansion:
         source.require_like(self.expansion.basis.low)
         return dataclasses.replace(self, factors=factorize(self.expansion, kernel))
 

@@ -13,17 +13,15 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+lazy import filelock
 
 from .._core.files import remove_drafts
 from . import hosts, storage
 from .identity import Identity, as_of_release_0_2, differences, identity, is_of_release_0_2
-
-if TYPE_CHECKING:
-    import filelock
 
 Identities = dict[str | None, Identity]
 
@@ -137,8 +135,6 @@ def begun_at(path: str | os.PathLike | None) -> Begun | None:
 @contextlib.contextmanager
 def _lock(path: Path) -> Iterator["filelock.SoftFileLease"]:
     """Keep other runs out, by a marker file. Some cluster file systems have no `flock`."""
-    import filelock  # Slow to import.
-
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write checkpoint {path}: its folder does not exist")
     lease = filelock.SoftFileLease(f"{path}.lock", lease_duration=_LEASE_SECONDS)

@@ -5,6 +5,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy from scipy import stats
+lazy from scipy.special import stdtrit
 
 from .._core import checks
 
@@ -70,8 +72,6 @@ class Estimate:
     def interval(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """A confidence interval for `typical`. An end that too few replicates leave open is NaN."""
         if q := self.typical_quantile:
-            from scipy import stats  # Slow to import.
-
             # Order statistics bracket a quantile whatever the tails are.
             ranks = stats.binom.ppf((1 - _level(level)) / 2, self.replicates, [q, 1 - q]) - 1
             shares = np.maximum(ranks, 0) / max(self.replicates - 1, 1)
@@ -132,6 +132,4 @@ def _level(level: float) -> float:
 
 
 def _critical(level: float, replicates: int) -> float:
-    from scipy.special import stdtrit  # Slow to import.
-
     return stdtrit(replicates - 1, (1 + _level(level)) / 2)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+lazy import xarray
 
 from .._core.files import atomically
 
@@ -119,8 +120,6 @@ def _as_text(name: str) -> str:
 
 
 def to_xarray(study: Any) -> Any:
-    import xarray  # Optional.
-
     fixed = not any(study.names) and (study.lams == study.lams[0]).all()
     cell = ("size", "lam" if fixed else "column")
     variables = {"errors": study.errors} | {
@@ -142,8 +141,6 @@ def to_xarray(study: Any) -> Any:
 
 
 def stack_xarrays(studies: Mapping[str, Any]) -> Any:
-    import xarray  # Optional.
-
     names = xarray.DataArray(list(studies), dims=_axis(studies), name=_axis(studies))
     options: dict[str, Any] = {"coords": "minimal", "compat": "equals", "join": "exact"}
     return xarray.concat(

@@ -16,7 +16,7 @@ class Extras(NamedTuple):
     slopes: bool
 
     @classmethod
-    def of(cls, extras: Any, slopes: bool) -> "Extras":
+    def of(cls, extras: Any, slopes: bool) -> Extras:
         if isinstance(extras, Mapping):
             pairs = [(str(name), _checked(extra)) for name, extra in extras.items()]
         elif isinstance(extras, Sequence):

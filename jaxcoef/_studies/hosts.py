@@ -56,7 +56,7 @@ def _exchange(message: bytes) -> list[bytes]:
     lengths = _sum(len(message) * np.eye(jax.process_count(), dtype=np.uint32)[number])
     ends = np.cumsum(lengths, dtype=np.int64)
     # Each process fills its own stretch. Few lengths occur, so few programs are compiled.
-    mine = np.zeros(2 * hardware.power_of_two(max(ends[-1], 2**16)), np.uint8)
+    mine = np.zeros(2 * hardware.power_of_two(max(int(ends[-1]), 2**16)), np.uint8)
     mine[ends[number] - len(message) : ends[number]] = np.frombuffer(message, np.uint8)
     joined = _sum(mine.view(np.uint32)).view(np.uint8)
     return [part.tobytes() for part in np.split(joined, ends)[:-1]]

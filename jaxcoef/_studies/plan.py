@@ -51,7 +51,7 @@ class Method:
         job = self.job(size, lams)
         return job.solves * self.solver.seconds(job)
 
-    def after_failure(self, size: int, lams: np.ndarray, cause: Status) -> "Method | None":
+    def after_failure(self, size: int, lams: np.ndarray, cause: Status) -> Method | None:
         with checks.precision(self.dtype):
             solver = self.auto.after_failure(self.solver, self.job(size, lams), cause)
         return dataclasses.replace(self, solver=solver) if solver else None
@@ -66,7 +66,7 @@ class Request(NamedTuple):
     needs_modes: bool = False
 
     @classmethod
-    def of(cls, solver: Any, dtype: np.dtype, tol: Any, needs_modes: bool = False) -> "Request":
+    def of(cls, solver: Any, dtype: np.dtype, tol: Any, needs_modes: bool = False) -> Request:
         tol = checks.parameter("tol", tol, checks.NON_NEGATIVE)
         if tol == 0 and getattr(solver, "tolerance", 0):
             raise ValueError(f"tol=0 demands an exact solver, and {solver!r} has a tol of its own")

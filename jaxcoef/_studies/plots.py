@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+lazy import matplotlib.pyplot as plt
+lazy from matplotlib import cbook, cm, colors, lines
 
 _SIZE, _LAM = "sample size $T$", r"$\lambda$"
 _EDGE = "best λ at an end of the grid"
@@ -29,8 +31,6 @@ def plot_arms(
 
 
 def _new_axes() -> Any:
-    import matplotlib.pyplot as plt
-
     return plt.subplots(figsize=(6, 4.2), layout="constrained")[1]
 
 
@@ -52,8 +52,6 @@ def _label(study: Any, key: str) -> dict[str, Any]:
 
 def _style(style: Mapping[str, Any], name: str, **defaults: Any) -> dict[str, Any]:
     """A user's options over the defaults. Each is one value, or a dict of them by name."""
-    from matplotlib import cbook, lines
-
     options = cbook.normalize_kwargs(dict(style), lines.Line2D)
     by_name = {k: v if isinstance(v, Mapping) else {name: v} for k, v in options.items()}
     return defaults | {k: values[name] for k, values in by_name.items() if name in values}
@@ -114,8 +112,6 @@ def _widest(study: Any) -> Any:
 
 
 def _against_lams(study: Any, ax: Any, label: str = "best λ", **style: Any) -> None:
-    from matplotlib import cm, colors
-
     study, tinted = _widest(study), "color" in _style(style, "")
     shades = cm.ScalarMappable(
         colors.LogNorm(study.sizes.min(), study.sizes.max() * 1.001), "viridis"

@@ -87,14 +87,14 @@ class Sweep(Estimate):
         lams = np.where(np.isnan(self.mean).all(1), np.nan, lams)
         return np.ma.masked_array(lams, self.at_edge) if self.at_edge.any() else lams
 
-    def schedule(self, name: str) -> "Sweep":
+    def schedule(self, name: str) -> Sweep:
         """The columns of one named schedule."""
         if name not in self.names:
             raise ValueError(f"schedule must be one of {sorted(set(self.names))}, got {name!r}")
         first = self.names.index(name)
         return self._columns(slice(first, first + self.names.count(name)))
 
-    def _columns(self, kept: Any) -> "Sweep":
+    def _columns(self, kept: Any) -> Sweep:
         return dataclasses.replace(
             self,
             values=self.values[..., kept],
@@ -107,12 +107,12 @@ class Sweep(Estimate):
             },
         )
 
-    def widened(self, like: "Sweep") -> "Sweep":
+    def widened(self, like: Sweep) -> Sweep:
         """On the other's grid, where a lone column is repeated."""
         wide = self if len(self.names) > 1 else self._columns(np.zeros(len(like.names), int))
         return dataclasses.replace(wide, lams=like.lams, names=like.names)
 
-    def about(self, of: str | None, quantile: float | None) -> "Sweep":
+    def about(self, of: str | None, quantile: float | None) -> Sweep:
         """The same, with an extra in place of the error or a quantile in place of the mean."""
         if of is not None:
             if of not in self.extras:
@@ -190,7 +190,7 @@ class Sweep(Estimate):
         matches = np.flatnonzero(np.isclose(self.lams[row], lam, rtol=1e-5, atol=0))
         if not matches.size:
             raise ValueError(f"schedule gives lam = {lam:.6g} at size {size}, which was not swept")
-        return matches[0]
+        return int(matches[0])
 
     def plot(
         self,

@@ -37,7 +37,7 @@ class Record(NamedTuple):
         lams, names = self.info.get("swept", (self.lams, self.names))
         return np.array(lams), tuple(names)
 
-    def first(self, count: int) -> "Record":
+    def first(self, count: int) -> Record:
         errors = self.errors[:count]
         return self._replace(
             errors=errors,

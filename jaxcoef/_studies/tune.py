@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.polynomial import chebyshev
+lazy import optax
+lazy from scipy.optimize import brentq
 
 from .._core import checks, tolerances
 from .._core.placement import without_mesh
@@ -148,7 +150,7 @@ def tune(
             problem, path = _tune_kernel(key, tuned, size, replicates, parameters, steps, options)
             tuned = best_lam(problem)
             tuned = dataclasses.replace(
-                tuned, history=History(*map(np.append, path, tuned.history))
+                tuned, history=History(*map(np.append, path, tuned.history, strict=True))
             )
     if tuned.at_edge:
         message = f"the error is least at lam = {tuned.lam:.3g}, an end of lam_range"
@@ -174,8 +176,6 @@ def _selected_lam(errors: Callable[[np.ndarray], Sweep], problem: Problem, log_r
 def _tune_lam(
     errors: Callable[[np.ndarray], Sweep], problem: Problem, log_range: Any, may_zoom: bool = True
 ) -> Tuned:
-    from scipy.optimize import brentq  # Slow to import.
-
     middle, half = log_range.mean(), np.ptp(log_range) / 2
     nodes = chebyshev.chebpts2(16 * int(2 * half * _DENSITY / 16 + 2))
     study = _scan(errors, middle + half * nodes)
@@ -217,8 +217,6 @@ def _tune_kernel(
     steps: int,
     options: dict[str, Any],
 ) -> tuple[Problem, History]:
-    import optax  # Slow to import.
-
     solver, estimator = options["solver"], options["estimator"]
 
     def problem_with(values: Any) -> Problem:

@@ -58,7 +58,7 @@ class Decomposition(Measure):
 
     def prepared(
         self, experiment: Experiment, sizes: np.ndarray, lams: np.ndarray
-    ) -> "Decomposition":
+    ) -> Decomposition:
         require_tikhonov("Decomposition", experiment)
         population = Population(operators_for(experiment.problem, lams))
         marginal, excess = population.marginal, population.marginal.excess(sizes)

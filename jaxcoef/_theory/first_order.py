@@ -56,7 +56,7 @@ class FirstOrder:
     def head(self, lam: float) -> int:
         squares = self._basis.values**2
         is_large = squares * np.maximum(self._norms, 1) >= _HEAD * min(lam, squares[0])
-        return max(np.flatnonzero(is_large)[-1] + 1, min(len(squares), _FEWEST))
+        return max(int(np.flatnonzero(is_large)[-1]) + 1, min(len(squares), _FEWEST))
 
     def estimate(self, sizes: np.ndarray, lam: float, head: int, squared: bool) -> Estimate:
         weights, s, left, _ = self._basis

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+lazy from scipy import optimize, sparse
 
 from .._core import checks
 from .._core.checks import Box
@@ -32,7 +33,7 @@ def seminorm(
     at_x, rng, quotients = values(x), np.random.default_rng(0), []
     for scale in 2.0 ** -np.append(np.arange(0, 6, 0.25), np.arange(6, 25, 2)):
         direction = rng.standard_normal(x.shape)
-        direction *= np.linalg.norm(high - low) / np.linalg.norm(direction, axis=1)[:, None]
+        direction *= np.linalg.norm(high - low) / np.linalg.norm(direction, axis=1, keepdims=True)
         for sign in 1, -1:
             u = np.clip(x + sign * scale * direction, low, high)
             distance = np.linalg.norm(x - u, axis=1)
@@ -65,8 +66,6 @@ def dual_norm(points: Any, weights: Any, s: float = 1.0) -> float:
     Every pair of points is a constraint, so at most 400 distinct points are allowed, except in one
     dimension with `s = 1`, where neighbours suffice.
     """
-    from scipy import optimize, sparse  # Slow to import.
-
     s, points = (
         checks.parameter("s", s, EXPONENTS),
         np.asarray(checks.points("points", points), float),

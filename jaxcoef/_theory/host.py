@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, cast
 
 import jax
 import numpy as np
@@ -16,7 +16,6 @@ from .._sampling.problem import Problem
 
 FLOAT = np.dtype(np.float64)
 Kind = Literal["exact", "upper bound", "estimate"]
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Constant(float):
@@ -24,7 +23,7 @@ class Constant(float):
 
     kind: Kind
 
-    def __new__(cls, value: Any, kind: Kind = "estimate") -> "Constant":
+    def __new__(cls, value: Any, kind: Kind = "estimate") -> Constant:
         constant = super().__new__(cls, value)
         constant.kind = kind
         return constant
@@ -40,7 +39,7 @@ def require_tikhonov(name: str, experiment: Experiment) -> None:
         raise ValueError(f"among the extras, {name} needs dtype float64, got {experiment.dtype}")
 
 
-def in_float64(function: F) -> F:
+def in_float64[F: Callable[..., Any]](function: F) -> F:
     @functools.wraps(function)
     def wrapped(*arguments: Any, **options: Any) -> Any:
         if checks.is_traced(arguments, options):

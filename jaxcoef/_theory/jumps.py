@@ -7,6 +7,7 @@ counts `u / 2` for it, which is too much if `u` is not small.
 from typing import NamedTuple
 
 import numpy as np
+lazy from scipy import special
 
 from .._sampling.noise import LogNormal, Noise, Pareto, StudentT
 
@@ -29,8 +30,6 @@ class Jumps(NamedTuple):
 
 def jumps_of(noise: Noise | None) -> Jumps | None:
     """None for light tails."""
-    from scipy import special  # Slow to import.
-
     # The midpoint rule in the square root of `-log(chance)`.
     roots = np.arange(_STEP / 2, 12, _STEP)
     beyond = np.exp(-(roots**2))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+lazy from scipy.spatial import KDTree
 
 from .._core.hardware import require_memory
 from .._sampling.problem import Problem
@@ -37,8 +38,6 @@ class Landmarks:
     """A problem at those points, with at most `rank` terms of its kernel."""
 
     def __init__(self, problem: Problem, marginal: Discrete, rank: int) -> None:
-        from scipy.spatial import KDTree  # Slow to import.
-
         self.marginal, x = marginal, _points(marginal)
         require_memory(3 * len(x) ** 2 * FLOAT.itemsize, f"{len(x)} nodes", "lower nodes")
         nearest = KDTree(x).query

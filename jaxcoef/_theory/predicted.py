@@ -93,7 +93,7 @@ def predicted_best_lam(
 
 def _report(refusals: np.ndarray, place: Callable[[int], str]) -> None:
     if refusals.any():
-        first = np.flatnonzero(refusals)[-1]
+        first = int(np.flatnonzero(refusals)[-1])
         reason = f"at {place(first)}, {REASONS[refusals[first]]}"
         if refusals.all():
             raise HypothesisError(f"there is no prediction: {reason}")

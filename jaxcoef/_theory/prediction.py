@@ -104,7 +104,7 @@ class Prediction:
     tolerance: float | None
 
     @classmethod
-    def of(cls, given: Any, sizes: np.ndarray, estimator: Estimator, squared: bool) -> "Prediction":
+    def of(cls, given: Any, sizes: np.ndarray, estimator: Estimator, squared: bool) -> Prediction:
         if not (estimator.is_default or isinstance(estimator, Filtered)):
             raise TypeError(
                 f"the prediction serves Tikhonov, Iterated and GradientFlow, got {estimator.name}"

@@ -108,11 +108,9 @@ def batched_peers(work, x, y):
         return jax.lax.map(lambda sample: one(*sample), (x, y))
 
     yield "jit(vmap(eigh))", lambda: eigh(x, y)
-    # Batched LAPACK can deadlock on a CPU.
-    if jax.default_backend() == "gpu":
-        yield "jit(vmap(Cholesky))", lambda: cholesky(x, y)
-        if importlib.util.find_spec("torch"):
-            yield "torch.linalg.eigh", lambda: _torch_eigh(x, y, work.builtin.width)
+    yield "jit(vmap(Cholesky))", lambda: cholesky(x, y)
+    if jax.default_backend() == "gpu" and importlib.util.find_spec("torch"):
+        yield "torch.linalg.eigh", lambda: _torch_eigh(x, y, work.builtin.width)
 
 
 def _torch_eigh(x, y, width):

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 from numpy.polynomial import legendre
+lazy from scipy.fft import next_fast_len
 
 from ..._core.hardware import tile_rows
 from ..._core.numerics import matmul
@@ -66,8 +67,6 @@ class Toeplitz(Core):
 
     @property
     def period(self) -> tuple[int, ...]:
-        from scipy.fft import next_fast_len  # Slow to import.
-
         return tuple(2 * next_fast_len(side, real=True) for side in self.sides)
 
     def times(self, v: Vectors) -> Vectors:

@@ -47,7 +47,7 @@ class Misfit(Approximation):
         grids: tuple[Grid, Grid],
         projections: tuple[Projection, Projection],
         pilot: Data,
-    ) -> "Misfit":
+    ) -> Misfit:
         """From the fine and the coarse projection, on pairs of these points."""
         x, rows, (fine, coarse) = pilot.x, probe_rows(grids[0].splines), projections
         left_out, more = (

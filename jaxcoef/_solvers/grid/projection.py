@@ -26,7 +26,7 @@ class Grid(eqx.Module):
     def core(self, kernel: Kernel) -> Core:
         return (Toeplitz if self.is_stationary else Full)(kernel, self.splines)
 
-    def coarser(self) -> "Grid":
+    def coarser(self) -> Grid:
         return Grid(self.splines.coarser(), self.is_stationary)
 
 

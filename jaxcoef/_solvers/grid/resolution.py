@@ -39,7 +39,7 @@ class Survey(NamedTuple):
     size: float
 
     @classmethod
-    def of(cls, kernel: Kernel, source: Source, box: Box, size: int) -> "Survey":
+    def of(cls, kernel: Kernel, source: Source, box: Box, size: int) -> Survey:
         low, high = (np.asarray(corner, source.dtype) for corner in box)
         points = _uniform(low, high, _ROWS + _COLUMNS)
         with jax.core.eval_context():

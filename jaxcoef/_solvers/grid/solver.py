@@ -16,7 +16,6 @@ from ..._core import hardware, tolerances
 from ..._core.checks import is_traced
 from ..._core.numerics import matmul, nonzero
 from ..._core.status import Status
-from ..._core.workarounds import one_at_a_time_on_cpu
 from ..._kernels.algebra import Kernel
 from ..._kernels.pairwise import Points
 from ..._sampling.data import Data
@@ -76,7 +75,7 @@ class OnGrid(Solver):
     def has_smooth_fits(self) -> bool:
         return True
 
-    def for_job(self, kernel: Kernel, source: Source, box: Any, job: Job) -> "OnGrid":
+    def for_job(self, kernel: Kernel, source: Source, box: Any, job: Job) -> OnGrid:
         symmetric = self.grid.is_stationary and job.power == 2 and not is_traced(kernel, self)
         if symmetric:
             with jax.core.eval_context():
@@ -86,7 +85,7 @@ class OnGrid(Solver):
         is_short = job.is_study and 2 * solver._steps(job) < _SHORT_RUN
         return dataclasses.replace(solver, max_steps=_SHORT_RUN if is_short else MAX_STEPS)
 
-    def mended(self, cause: Status, kernel: Kernel, source: Source, job: Job) -> "OnGrid | None":
+    def mended(self, cause: Status, kernel: Kernel, source: Source, job: Job) -> OnGrid | None:
         if cause == Status.OUT_OF_STEPS and (self.max_steps < MAX_STEPS or self.is_symmetric):
             return dataclasses.replace(self, max_steps=MAX_STEPS, is_symmetric=False)
         if cause != Status.ABOVE_TOLERANCE:
@@ -99,7 +98,7 @@ class OnGrid(Solver):
             self, grid=grid, is_symmetric=self.is_symmetric and grid.is_stationary
         )
 
-    def set_up(self, kernel: Kernel, source: Source) -> "OnGrid":
+    def set_up(self, kernel: Kernel, source: Source) -> OnGrid:
         source.require_like(self.grid.splines.low)
         return _set_up(self, kernel, source.pilot(_PILOT_POINTS))
 
@@ -152,12 +151,12 @@ class OnGrid(Solver):
         system, size = self._system(GridRidge, clean, 2), clean.size.astype(clean.source.dtype)
         eye = jnp.eye(self.grid.splines.terms, dtype=size.dtype)
         gram, weighted = (lax.map(self._means(s).rows.times, eye) for s in (clean, noisy))
-        h, vectors = one_at_a_time_on_cpu(jnp.linalg.eigh, jnp.nan_to_num(gram))
+        h, vectors = jnp.linalg.eigh(jnp.nan_to_num(gram))
         kept = h > 16 * jnp.finfo(h.dtype).eps * h[-1]
         root, inverse = (vectors * jnp.where(kept, jnp.abs(h) ** p, 0)[None] for p in (0.5, -0.5))
         images = system.core.times(root)
         matrix = jnp.nan_to_num(matmul(root.T, images) + system.nugget * eye)
-        u, s, vt = one_at_a_time_on_cpu(jnp.linalg.svd, matrix)
+        u, s, vt = jnp.linalg.svd(matrix)
         series, left = self._series(matmul(images, vt.T * s[None]).T), matmul(inverse, u)
         return Modes(
             InSplines(jnp.zeros(len(s), jnp.int8), series),

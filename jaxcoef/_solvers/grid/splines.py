@@ -82,7 +82,7 @@ class Splines(eqx.Module):
     def steps(self) -> Float[Array, " d"]:
         return (self.high - self.low) / np.array(self.cells, self.low.dtype)
 
-    def coarser(self) -> "Splines":
+    def coarser(self) -> Splines:
         return Splines(self.low, self.high, tuple(count // 2 for count in self.cells))
 
     def contains(self, x: Points) -> Bool[Array, " n"]:
