@@ -156,16 +156,27 @@ def test_a_run_that_died_on_another_host_does_not_keep_its_checkpoint(tmp_path, 
 def test_checkpoints_of_release_0_2_resume(tmp_path, name):
     arguments, file = write_0_2_0.studies()[name], f"checkpoint-0.2.0-{name}.npz"
     stored = jc.load(shutil.copy(oracles.DATA / file, tmp_path))
-    if stored_jax(stored) != jax.__version__:
-        pytest.skip("another release of JAX may trace the same functions differently")
     resumed, fresh = (write_0_2_0.sweep(arguments, 3, path) for path in (tmp_path / file, None))
     np.testing.assert_array_equal(resumed.errors[..., :2, :, :], stored.errors)
     # Nodes for a sampler have changed, within their error.
     np.testing.assert_allclose(resumed.errors, fresh.errors, 2e-2 if name == "sampler" else 1e-6)
 
 
-def stored_jax(study):
-    return (study["a"] if isinstance(study, jc.Comparison) else study).info["versions"]["jax"]
+def test_after_an_upgrade_of_jax_the_results_decide(tmp_path, monkeypatch):
+    def run(replicates, target=jnp.sin, measure=jnp.abs):
+        problem = oracles.problem(target=lambda x: target(x[0]))
+        extras = {"middle": lambda predict, problem: measure(predict([0.5])[:, 0])}
+        both = {"one": None, "two": jc.estimators.Iterated(2)}
+        return sweep(tmp_path / "s.npz", replicates, problem=problem, extras=extras, estimator=both)
+
+    before = run(2)
+    monkeypatch.setattr(jax, "__version__", "99.0")
+    for change in {"target": jnp.cos}, {"measure": jnp.negative}:
+        with pytest.raises(ValueError, match="a function may have changed"):
+            run(3, **change)
+    after = run(3, lambda x: -jnp.sin(-x))
+    np.testing.assert_array_equal(after.errors[:, :2], before.errors)
+    assert after["two"].replicates == 3
 
 
 def test_a_saved_study_extends_without_redoing_or_losing_any(tmp_path, monkeypatch):
@@ -276,8 +287,6 @@ def test_how_keys_draw_is_part_of_the_study(tmp_path):
 def test_format_version_1_resumes(tmp_path):
     path = shutil.copy(oracles.DATA / "study-v1.npz", tmp_path)
     stored = jc.load(path)
-    if stored_jax(stored) != jax.__version__:
-        pytest.skip("another release of JAX may trace the same functions differently")
     lams = {"$slow$": lambda size: size**-0.5, "=grid": LAMS}
     resumed = sweep(path, 6, sizes=[40, 10, 20], lams=lams, slopes=True)
     np.testing.assert_array_equal(resumed.errors[:5], stored.errors)

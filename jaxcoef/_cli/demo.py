@@ -13,7 +13,7 @@ from .._sampling.laws import Uniform
 from .._sampling.noise import StudentT
 from .._sampling.problem import Problem, staged
 from .._studies.comparison import Comparison
-from .._studies.identity import identity
+from .._studies.identity import identity, is_of_another_jax, without_code
 from .._studies.result import Sweep
 from .report import Prediction, Predictions, arms_of
 
@@ -60,6 +60,7 @@ def _is_study_of(problem: Problem, study: Sweep) -> bool:
     dtype = np.dtype(study.info["dtype"])
     with precision(dtype):
         own, found = identity(problem=staged(problem, dtype)), study.info["identity"]
+    own = without_code(own) if is_of_another_jax(study.info) else own
     return own.items() <= found.items() and found.get("estimator", "None") == "None"
 
 

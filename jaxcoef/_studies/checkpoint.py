@@ -21,7 +21,15 @@ lazy import filelock
 
 from .._core.files import remove_drafts
 from . import hosts, storage
-from .identity import Identity, as_of_release_0_2, differences, identity, is_of_release_0_2
+from .identity import (
+    Identity,
+    as_of_release_0_2,
+    differences,
+    identity,
+    is_of_another_jax,
+    is_of_release_0_2,
+    without_code,
+)
 
 Identities = dict[str | None, Identity]
 
@@ -109,6 +117,9 @@ def _changes(record: storage.Record, wanted: Identity) -> list[str]:
         stored, wanted = as_of_release_0_2(stored), as_of_release_0_2(wanted)
         # Its earliest files give a drift no dimension of its own.
         stored = {name: text for name, text in wanted.items() if name.endswith(".dim")} | stored
+    if is_of_another_jax(record.info):
+        # Code cannot be compared, so here too `sweep` runs some replicates again.
+        stored, wanted = without_code(stored), without_code(wanted)
     return differences(stored, wanted)
 
 
@@ -133,7 +144,7 @@ def begun_at(path: str | os.PathLike | None) -> Begun | None:
 
 
 @contextlib.contextmanager
-def _lock(path: Path) -> Iterator["filelock.SoftFileLease"]:
+def _lock(path: Path) -> Iterator[filelock.SoftFileLease]:
     """Keep other runs out, by a marker file. Some cluster file systems have no `flock`."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write checkpoint {path}: its folder does not exist")

@@ -17,6 +17,7 @@ Identity = dict[str, str]
 
 # What marks a study whose errors come from today's quadrature, and whose identity names all else.
 EDITION = {"edition": "2"}
+_CODE = "the code of"
 
 
 def identity(**parts: Any) -> Identity:
@@ -27,7 +28,7 @@ def identity(**parts: Any) -> Identity:
 def _entries(path: str, node: Any) -> Iterator[tuple[str, str]]:
     if isinstance(node, Function):
         assert isinstance(node.body, Program)
-        yield f"the code of {path}", node.body.digest()
+        yield f"{_CODE} {path}", node.body.digest()
         # The exponents count as code.
         yield f"the numbers in {path}", _digest(*jax.tree.leaves(node.numbers[:2]))
     elif isinstance(node, eqx.Module):
@@ -61,6 +62,15 @@ def differences(stored: Identity, wanted: Identity) -> list[str]:
         for name in {**wanted, **stored}
         if stored.get(name, "None") != wanted.get(name, "None")
     ]
+
+
+def is_of_another_jax(info: dict[str, Any]) -> bool:
+    """Each release may trace the same function to other operations."""
+    return info["versions"]["jax"] != jax.__version__
+
+
+def without_code(entries: Identity) -> Identity:
+    return {name: text for name, text in entries.items() if not name.startswith(_CODE)}
 
 
 def is_of_release_0_2(entries: Identity) -> bool:

@@ -1,19 +1,21 @@
 """What must hold, beyond a matching identity, before new replicates join stored ones."""
 
 import os
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .._core import tolerances
 from .._core.function import is_opaque
+from .._montecarlo.experiment import Outcome
 from . import hosts
 from .checkpoint import Begun
-from .identity import is_of_release_0_2
+from .identity import is_of_another_jax, is_of_release_0_2
 from .plan import Kinds, Request, tol_of
 from .result import sweep_of
 from .runner import Runner
-from .storage import Records
+from .storage import Record, Records
 
 
 def require_comparable(staged: Any, path: str | os.PathLike | None) -> None:
@@ -28,23 +30,42 @@ def require_comparable(staged: Any, path: str | os.PathLike | None) -> None:
 def require_same_errors(
     found: Records, runners: list[Runner], path: str | os.PathLike | None
 ) -> None:
-    """Release 0.2 had wrong errors for some problems, so its first replicates are run again."""
+    """Run the first replicates again, if the identity cannot vouch for them.
+
+    Release 0.2 had wrong errors for some problems, and another JAX hides a change of code.
+    """
+    if not (first := next(iter(found.values()), None)):
+        return
+    is_old = is_of_release_0_2(first.info["identity"])
+    if not is_old and not is_of_another_jax(first.info):
+        return
     with hosts.together():
-        for record, runner in zip(found.values(), runners, strict=False):
-            if not is_of_release_0_2(record.info["identity"]):
-                continue
-            stored, old = sweep_of(record), record.errors[:4]
+        numbers = np.arange(min(4, *(len(record.errors) for record in found.values())))
+        for runner in runners:
             runner.start()
-            new = runner(np.arange(len(old)))[0].outcome
-            doubt = stored.quadrature_error + np.asarray(new.norms.uncertainty)
-            allowed = np.minimum(6 * doubt, 0.1 * old) + tolerances.RERUN(old.dtype) * old
-            allowed += stored.approximation + new.approximation
-            if (~(np.abs(new.error - old) <= allowed) & ~np.isnan(old)).any():
-                raise ValueError(
-                    f"checkpoint {path} is from release 0.2, and its errors are not those that "
-                    "this call gives; see CHANGELOG.md. It is left as it is; run the study again "
-                    "at a new path"
-                )
+        outcomes = [batch.outcome for runner in runners for batch in runner(numbers)]
+        if not all(map(partial(_agrees, is_old), found.values(), outcomes, strict=True)):
+            origin = "release 0.2" if is_old else f"jax {first.info['versions']['jax']}"
+            cause = "see CHANGELOG.md" if is_old else "a function may have changed"
+            raise ValueError(
+                f"checkpoint {path} is from {origin}, and its errors are not those that this call "
+                f"gives; {cause}. It is left as it is; run the study again at a new path"
+            )
+
+
+def _agrees(had_other_nodes: bool, record: Record, new: Outcome) -> bool:
+    stored, old = sweep_of(record), record.errors[: len(new.error)]
+    allowed = tolerances.RERUN(old.dtype) * old + stored.approximation + new.approximation
+    pairs = [(old, new.error)]
+    if had_other_nodes:
+        doubt = stored.quadrature_error + np.asarray(new.norms.uncertainty)
+        allowed += np.minimum(6 * doubt, 0.1 * old)
+    else:
+        pairs += [(values[: len(old)], new.extras[name]) for name, values in record.extras.items()]
+    return all(
+        (np.isnan(was) | (np.abs(now - was) * old <= allowed * np.maximum(np.abs(was), old))).all()
+        for was, now in pairs
+    )
 
 
 def kinds_to_keep(begun: Begun | None, arms: int, sizes: int) -> list[Kinds] | None:
