@@ -94,7 +94,6 @@ def test_bad_input_is_one_line(flags, message, capsys, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.optimized
 def test_verify_catches_a_bound_made_too_small(tmp_path, capsys, monkeypatch):
     (tmp_path / "mine.py").write_text(
         "import jaxcoef as jc\n"

@@ -113,7 +113,6 @@ def test_a_fit_is_within_its_estimate(kernel, dim, is_stationary):
 
 
 @pytest.mark.parametrize("power", [2, 1], ids=["tikhonov", "kernel ridge"])
-@pytest.mark.optimized
 def test_weights_outputs_and_a_size(power):
     (x, y), kernel = data(520), k.Holder(0.5)
     y, weights, lams = (
@@ -143,7 +142,6 @@ def test_a_fit_refines_its_grid_and_then_names_the_tol_that_serves(monkeypatch):
     assert relative(model(x)[None], np.asarray(jc.fit(kernel, x, y, [1e-6])(x))) < 0.1
 
 
-@pytest.mark.optimized
 def test_a_long_fit_is_exact_unasked_and_stays_so(tmp_path):
     x, y = data(60_000)
     x = np.sort(x[:, 0])
@@ -180,7 +178,6 @@ def test_what_no_grid_can_serve_is_refused_with_a_way_on():
 
 
 @pytest.mark.usefixtures("impatient")
-@pytest.mark.optimized
 def test_a_sweep_takes_the_grid_unasked_and_counts_its_error(tmp_path):
     extras = {"sup": jc.measures.Sup(), "beyond": lambda predict, problem: predict([1.5])[:, 0]}
     run = functools.partial(
@@ -208,7 +205,6 @@ def test_a_sweep_takes_the_grid_unasked_and_counts_its_error(tmp_path):
         run(4, tol=0, checkpoint=tmp_path / "grid")
 
 
-@pytest.mark.optimized
 def test_a_spike_that_no_grid_resolves_is_put_back_or_counted():
     problem = oracles.problem(k.Gaussian(0.2) + 0.3 * k.Laplace(1e-5))
     grid = LowRank(tol=1e9, terms=64)

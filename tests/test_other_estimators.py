@@ -99,7 +99,6 @@ def test_one_sweep_compares_them_all(solver):
         assert_close(study[name].errors, right, 1e-6)
 
 
-@pytest.mark.optimized
 def test_on_a_grid_they_keep_its_tolerance():
     problem, lams = oracles.problem(k.Laplace(0.3)), LAMS[1:]
     estimators = {name: ESTIMATORS[name][0] for name in ("flow", "huber", "averaged")}
