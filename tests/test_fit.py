@@ -372,7 +372,7 @@ def test_no_float32_product_may_use_tf32(solver):
     text = jax.jit(jax.value_and_grad(loss, (0, 1, 2, 3))).lower(0.1, *data(30, 20), 0.1).as_text()
     products = re.findall(r"stablehlo.dot_general.*", text)
     assert products
-    assert all("HIGHEST" in product for product in products)
+    assert all(re.search("HIGHEST|lhs_precision_type = f32", product) for product in products)
 
 
 def test_a_model_is_an_ordinary_function():

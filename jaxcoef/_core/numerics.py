@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .hardware import on_cpu
+
 
 def matmul(a: Any, b: Any) -> Array:
     """A product that a GPU may not round to TF32."""
@@ -18,9 +20,12 @@ def einsum(subscripts: str, *operands: Any) -> Array:
     return jnp.einsum(subscripts, *operands, precision=_precision(*operands))
 
 
-def _precision(*operands: Any) -> str:
-    # The setting means nothing for float64, yet "highest" costs jax 0.12 its fast CPU products.
-    return "default" if jnp.result_type(*operands) == jnp.float64 else "highest"
+def _precision(*operands: Any) -> Any:
+    """Each is exact on any device. On a CPU, "highest" would make a matrix-vector product slow."""
+    dtype = jnp.result_type(*operands)
+    if dtype == jnp.float32 and on_cpu():
+        return lax.DotAlgorithmPreset.F32_F32_F32
+    return "default" if dtype == jnp.float64 else "highest"
 
 
 def fixed_key(seed: Any = 0) -> Array:
