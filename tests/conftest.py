@@ -1,6 +1,5 @@
 import gc
 import os
-import tempfile
 
 import jax
 import matplotlib
@@ -23,14 +22,12 @@ gc.set_threshold(200_000, 50, 100)
 
 def pytest_configure(config):
     """Modules, workers and their subprocesses compile many of the same programs, so they share a
-    cache. It lasts for one run."""
+    cache. Later runs use it too, until `pytest --cache-clear`."""
     if not hasattr(config, "workerinput"):
-        folder = tempfile.TemporaryDirectory()
-        config.add_cleanup(folder.cleanup)
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
-        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(config.cache.mkdir("programs"))
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         # They share Python's own bytecode too, where the installation has none.
-        os.environ["PYTHONPYCACHEPREFIX"] = f"{folder.name}/bytecode"
+        os.environ["PYTHONPYCACHEPREFIX"] = str(config.cache.mkdir("bytecode"))
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 

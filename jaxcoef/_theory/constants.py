@@ -12,7 +12,7 @@ from .._sampling.dependence import independent
 from .._sampling.laws import Uniform, support
 from .._sampling.problem import Problem, require_problem, staged
 from .convergence import convergence
-from .discrete import Discrete, discretize
+from .discrete import Discrete, marginals_of
 from .holder import EXPONENTS, probes, seminorm
 from .host import FLOAT, Constant, in_float64, noise_variance, table, tabulate
 from .operators import Operators
@@ -45,7 +45,7 @@ class Constants:
         )
         # No constant depends on more than each row's own law.
         self.given, self.problem = require_problem(problem), independent(staged(problem, FLOAT))
-        self.marginal = discretize(self.problem.marginal, 2048, self.problem.target)
+        self.marginal = marginals_of(self.problem, 2048)
         points = np.concatenate([part.points for part in self.marginal.parts])
         self.box = support(self.problem.marginal) or (points.min(0), points.max(0))
 

@@ -4,19 +4,23 @@ A mixture is a combination of its two laws, and a Markov chain of its slabs. A m
 function of how far it has moved, so it is interpolated between a few positions.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.polynomial import chebyshev
 
+from .._core.function import ByValue, is_opaque
 from .._quadrature.rule import Target
 from .._sampling.dependence import independent
 from .._sampling.drift import Contraction, CovariateShift, Drift, Mixture, Shift
 from .._sampling.laws import Law, Marginal, Uniform
 from .._sampling.markov import Markov, Slabs
+from .._sampling.problem import Problem
 from .parts import Part, part_of
 
 _POSITIONS = 48
@@ -83,6 +87,20 @@ def _edges(sizes: np.ndarray, exact: int) -> np.ndarray:
     later = np.append((exact * 2**doublings).astype(np.int64), sizes[sizes > exact])
     # A time that comes twice gives an empty run.
     return np.append(np.arange(min(last, exact) + 1), np.sort(later))
+
+
+def marginals_of(problem: Problem, nodes: int) -> Discrete:
+    """For a staged problem. A drift has dozens of parts, so they are found once."""
+    if is_opaque(parts := (problem.marginal, problem.target)):
+        return discretize(problem.marginal, nodes, problem.target)
+    # The result reads these arrays later, so it needs copies of its own.
+    return _remembered(ByValue(jax.tree.map(jnp.array, parts)), nodes)
+
+
+@functools.lru_cache(16)
+def _remembered(parts: ByValue, nodes: int) -> Discrete:
+    marginal, target = parts.tree
+    return discretize(marginal, nodes, target)
 
 
 def discretize(marginal: Marginal, nodes: int, target: Target | None = None) -> Discrete:

@@ -15,7 +15,7 @@ from .._core.hardware import require_memory
 from .._fitting.model import Model
 from .._kernels.algebra import Adjoint, Factored, Kernel, Point
 from .._sampling.problem import Problem, require_problem, staged
-from .discrete import discretize
+from .discrete import marginals_of
 from .host import FLOAT, in_float64, of_a_point, table, tabulate
 from .parts import MOST_NODES
 
@@ -70,7 +70,7 @@ class Operators:
         if nodes > MOST_NODES:
             raise ValueError(f"nodes must be at most {MOST_NODES}, got {nodes}")
         self.problem = staged(problem, FLOAT)
-        self.marginal = discretize(self.problem.marginal, nodes, self.problem.target)
+        self.marginal = marginals_of(self.problem, nodes)
         self.nodes, self.weights = self.marginal.measure(self.marginal.limit)
         size = len(self.nodes)
         require_memory(9 * size**2 * FLOAT.itemsize, f"an SVD on {size} nodes", "lower nodes")

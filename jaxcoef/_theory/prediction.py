@@ -17,7 +17,7 @@ from .._sampling.problem import Problem, staged
 from .assumptions import independence, second_moment
 from .bounds import HypothesisError
 from .constants import second_moments
-from .discrete import Discrete, discretize
+from .discrete import Discrete, marginals_of
 from .first_order import Estimate, FirstOrder
 from .host import FLOAT
 from .landmarks import Landmarks
@@ -72,7 +72,7 @@ class _Levels:
         for nodes in self._nodes[len(self._built) :]:
             if len(self._built) > 1 and not self._built[-1].is_full:
                 return
-            marginal = discretize(self.problem.marginal, nodes, self.problem.target)
+            marginal = marginals_of(self.problem, nodes)
             self._built.append(self._at(marginal, nodes // (2 if self.problem.dim == 1 else 4)))
             yield self._built[-1]
 
