@@ -166,6 +166,7 @@ def test_after_an_upgrade_of_jax_the_results_decide(tmp_path, monkeypatch):
     def run(replicates, target=jnp.sin, measure=jnp.abs):
         problem = oracles.problem(target=lambda x: target(x[0]))
         extras = {"middle": lambda predict, problem: measure(predict([0.5])[:, 0])}
+        extras["infinite"] = lambda predict, problem: predict([0.5])[:, 0] / 0
         both = {"one": None, "two": jc.estimators.Iterated(2)}
         return sweep(tmp_path / "s.npz", replicates, problem=problem, extras=extras, estimator=both)
 
@@ -177,6 +178,14 @@ def test_after_an_upgrade_of_jax_the_results_decide(tmp_path, monkeypatch):
     after = run(3, lambda x: -jnp.sin(-x))
     np.testing.assert_array_equal(after.errors[:, :2], before.errors)
     assert after["two"].replicates == 3
+
+
+def test_an_interrupted_resume_of_release_0_2_keeps_its_progress(tmp_path, monkeypatch):
+    """That release wrote this file under another JAX."""
+    path = shutil.copy(oracles.DATA / "checkpoint-0.2.0-relu.npz", tmp_path)
+    monkeypatch.setattr(checkpoint.Store, "finish", lambda *_: None)
+    write_0_2_0.sweep(write_0_2_0.studies()["relu"], 5, path)
+    assert jc.load(path).replicates == 5
 
 
 def test_a_saved_study_extends_without_redoing_or_losing_any(tmp_path, monkeypatch):

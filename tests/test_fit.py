@@ -344,6 +344,23 @@ def test_eight_programs_serve_a_doubling_of_the_rows(compilations):
     assert len(compilations) <= 1
 
 
+def test_padding_adds_no_part_and_no_transfer():
+    apart = jc.estimators.Averaged(20, jc.estimators.Nystrom(2))
+    assert jc.fit(SMOOTH, X[:17], Y[:17], 1e-3, estimator=apart).coef.shape == (17,)
+    model, points = jc.fit(SMOOTH, X, Y, 1e-3), jnp.asarray(X[:19])
+    with jax.transfer_guard("disallow"):
+        values = model(points)
+    assert_close(values, smooth(X[:19], X) @ model.coef, 1e-9)
+
+
+def test_a_fit_runs_inside_shard_map():
+    rows, mesh = jax.P("rows"), jax.sharding.Mesh(np.array(jax.devices()[:1]), ("rows",))
+    coef = jax.shard_map(
+        lambda x, y: jc.fit(SMOOTH, x, y, 1e-3).coef, mesh=mesh, in_specs=rows, out_specs=rows
+    )
+    assert_close(jax.jit(coef)(X, Y), svd_coef(smooth(X, X), Y, 1e-3), 1e-7)
+
+
 def test_a_model_keeps_the_values_that_its_kernel_read():
     widths = np.array([0.1])
 

@@ -314,3 +314,13 @@ def test_a_fit_that_misses_its_tolerance_is_flagged():
 def test_bad_arguments_are_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_a_table_gives_the_lam_and_the_criterion_that_were_used(tmp_path):
+    own = e.Selected("loo", e.Iterated(2))
+    study = jc.sweep(KEY, PROBLEM, [20], np.geomspace(1e-6, 1e-1, 6), 6, estimator=own)
+    assert study.info["estimator"] == "Selected(kfold, Iterated(2))"
+    study.to_csv(tmp_path / "study.csv")
+    lams = np.loadtxt(tmp_path / "study.csv", delimiter=",", skiprows=1, usecols=4)
+    assert len(set(lams)) > 1
+    np.testing.assert_array_equal(lams, study.extras["lam"].values.ravel())

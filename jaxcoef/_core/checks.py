@@ -84,7 +84,8 @@ def real_array(name: str, value: Any) -> Any:
     if jnp.issubdtype(value.dtype, jnp.floating):
         return value
     if value.dtype.kind not in "biu":
-        raise TypeError(f"{name} must hold real numbers, got dtype {value.dtype}")
+        way = "; convert dates to numbers, such as years" * (value.dtype.kind in "mM")
+        raise TypeError(f"{name} must hold real numbers, got dtype {value.dtype}{way}")
     return value.astype(float)
 
 
@@ -97,6 +98,7 @@ def require(name: str, value: Any, domain: Domain) -> None:
     if not inside.all():
         index = [int(i) for i in np.argwhere(~inside)[0]]
         place = f" at index {index}" if index else ""
+        place += "; drop or fill what is missing" * bool(index and np.isnan(value[*index]))
         raise ValueError(f"{name} must be {domain.description}, got {value[*index]}{place}")
 
 

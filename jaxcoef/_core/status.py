@@ -43,9 +43,9 @@ _ADVICE = {
         "invalid value"
     ),
     Status.BELOW_PRECISION: (
-        "lam is too small for this dtype at the kernel's scale, or too near a pole of kernel "
-        "ridge; raise lam, or if this was float32, use float64 "
-        "(jax.config.update('jax_enable_x64', True))"
+        "lam is too small for this dtype at the kernel's scale; raise it to lam_floor(kernel, x), "
+        "or if this was float32, JAX's default, use float64 "
+        "(jax.config.update('jax_enable_x64', True)). In kernel ridge, lam may also be near a pole"
     ),
     Status.OUT_OF_STEPS: "Krylov ran out of steps; raise lam or max_steps, or use solvers.Dense()",
     Status.OUTSIDE_BOX: "a point lies outside LowRank's box; widen box or use solvers.Krylov()",

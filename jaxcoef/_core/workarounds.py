@@ -29,7 +29,7 @@ def _any_in_batch_vmap(size: int, batched: Any, flags: Array) -> tuple[Array, bo
     return any_in_batch(flags), False
 
 
-def materialized(compute: Callable[[], Array], shape: tuple[int, ...], dtype: Any) -> Array:
+def materialized(compute: Callable[[], Array]) -> Array:
     """`compute()`, held in memory.
 
     On a CPU, XLA takes hashes and sines for cheap, and redoes them inside each loop that reads the
@@ -37,7 +37,9 @@ def materialized(compute: Callable[[], Array], shape: tuple[int, ...], dtype: An
     """
     if not on_cpu():
         return compute()
-    return lax.cond(lax.optimization_barrier(True), compute, lambda: jnp.zeros(shape, dtype))
+    # Under `jit` it is traced once, for its value and for its type.
+    traced = jax.jit(compute)
+    return lax.cond(lax.optimization_barrier(True), traced, lambda: jnp.zeros_like(traced()))
 
 
 # Under jaxlib 0.10 on a CPU, a long loop fills its thread's queue with tasks for helpers, if no
@@ -48,7 +50,7 @@ WITHOUT_HELPER_THREADS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"
 
 def product_after_loop(left: Array, right: Array) -> Array:
     """`left @ right`, with no transposition folded into it."""
-    return matmul(materialized(lambda: left, left.shape, left.dtype), right)
+    return matmul(materialized(lambda: left), right)
 
 
 def scan_tiles(visit: Callable[[Any, Any], tuple], start: Any, tiles: Any) -> tuple[Any, Any]:

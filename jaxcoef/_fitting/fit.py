@@ -141,6 +141,9 @@ def _padding_pays(given: Arguments, estimator: Estimator, solver: Solver, auto: 
         return False
     if estimator.centre_count(length) != estimator.centre_count(rows):
         return False
+    # Where each row is a part of its own, the padding would add parts.
+    if not estimator.is_default and estimator.as_solved(rows, 1.0)[0] == 1:
+        return False
     # Up to a quarter more work must take less than a compilation, and must fit.
     is_light = rows <= 1024 or (
         job.solves * solver.seconds(job) < 5 and solver.memory(job) < hardware.memory() / 2

@@ -21,12 +21,13 @@ def shared_length(length: int) -> int:
 
 
 def may_pad(numbers: int, *arguments: Any) -> bool:
-    """Whether a call with a result of this size is eager, and its arrays are tied to no device."""
+    """Whether a call with a result of this size is eager, and its arrays are free to move."""
     arrays = (leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array))
     return (
         numbers <= _MOST_NUMBERS
         and not any(isinstance(array, jax.core.Tracer) or array.committed for array in arrays)
         and jax.sharding.get_abstract_mesh().empty
+        and jax.config.values["jax_transfer_guard_host_to_device"] in (None, "allow")
         and checks.is_eager()
     )
 

@@ -30,7 +30,7 @@ from .users_function import as_estimator
 _PATIENCE_SECONDS = 120
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Selection:
     """The `lam` of least score, the fit there, and how it was chosen.
 
@@ -44,9 +44,9 @@ class Selection:
     """
 
     lam: float
-    lams: np.ndarray = dataclasses.field(repr=False)
-    scores: np.ndarray = dataclasses.field(repr=False)
-    model: Any = dataclasses.field(repr=False)
+    lams: np.ndarray
+    scores: np.ndarray
+    model: Any
     criterion: str
 
     @property
@@ -54,6 +54,10 @@ class Selection:
         """Whether `lam` is an end of the values served, so that a better one may lie beyond."""
         served = self.lams[~np.isnan(self.scores)]
         return self.lam in (served.min(), served.max())
+
+    def __repr__(self) -> str:
+        edge = ", at an end of the grid" * self.at_edge
+        return f"Selection(lam={self.lam:.3g}{edge}, criterion={self.criterion!r})"
 
 
 @on_device_of_data
@@ -83,7 +87,8 @@ def select(
             estimated to take under two minutes.
         criterion: "loo", "gcv", "kfold", or "holdout", which scores on the latest rows and so suits
             drifting data. "loo" and "gcv" are exact up to 4096 rows or centres, and at any size
-            with `solver=Dense()` or where `LowRank()` serves. Elsewhere they give way to "kfold".
+            with `solver=Dense()` or where `LowRank()` serves the whole grid. Elsewhere they give
+            way to "kfold".
         folds: for "kfold". Each run of that many rows gives one to each fold, in a random turn.
         holdout: for "holdout", the fraction of the rows to score on.
         solver: as in `fit`, like `estimator`. For an estimator other than the default and

@@ -57,7 +57,10 @@ class Selected(Wrapper):
 
     @property
     def name(self) -> str:
-        return f"Selected({self.criterion}, {self.estimator.name})"
+        runs = "holdout" if self.criterion == "holdout" else "kfold"
+        return (
+            f"Selected({self.criterion if self._has_closed_form else runs}, {self.estimator.name})"
+        )
 
     @property
     def selects(self) -> bool:

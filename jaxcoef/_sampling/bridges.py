@@ -64,7 +64,7 @@ def _interleaved(ends: Array, middles: Array) -> Array:
         return jnp.concatenate([pairs, ends[-1:]])
 
     # Fused, each level would compute all those above it again.
-    return materialized(compute, (2 * len(ends) - 1, *ends.shape[1:]), ends.dtype)
+    return materialized(compute)
 
 
 def _one_by_one(bridge: Bridge, row: Row, counters: Words, lowest: int) -> Array:
@@ -94,9 +94,8 @@ def _one_by_one(bridge: Bridge, row: Row, counters: Words, lowest: int) -> Array
 
 
 def _noise(bridge: Bridge, row: Row, counters: Words) -> Array:
-    draw = jax.jit(jax.vmap(lambda counter: bridge.noise(row._replace(counter=counter))))
-    like = jax.eval_shape(draw, counters)
-    return materialized(lambda: draw(counters), like.shape, like.dtype)
+    draw = jax.vmap(lambda counter: bridge.noise(row._replace(counter=counter)))
+    return materialized(lambda: draw(counters))
 
 
 def _at(bridge: Bridge, level: int | slice) -> Any:

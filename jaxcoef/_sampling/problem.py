@@ -163,7 +163,7 @@ def draw(
     def one(index: Array, hidden: list) -> tuple[Point, Scalar]:
         row, upcoming = Row.of(key, index, dtype), iter(hidden)
         marginal = replacing_them(problem.marginal, lambda part: part.given(next(upcoming)))
-        x = materialized(lambda: marginal.draw(row.child(0)), (problem.dim,), dtype)
+        x = materialized(lambda: marginal.draw(row.child(0)))
         y = problem.target(x)
         if problem.noise is not None:
             y += problem.noise.draw(row.child(1), x)

@@ -55,7 +55,7 @@ class Row(NamedTuple):
             high, low = (word.astype(self.t.dtype) for word in self._bits())
             return inside_unit((high + low * 2.0**-32) * 2.0**-32)
 
-        return materialized(compute, (), self.t.dtype)
+        return materialized(compute)
 
     def uniforms(self, count: int) -> Float[Array, " count"]:
         if self.unit is not None:
@@ -77,7 +77,7 @@ class Row(NamedTuple):
         high, low = self._bits()
         is_upper = high >> 31 == 1
         high, low = (jnp.where(is_upper, ~word, word).astype(self.t.dtype) for word in (high, low))
-        tail = materialized(lambda: inside_unit((high + low * 2.0**-32) * 2.0**-32), (), high.dtype)
+        tail = materialized(lambda: inside_unit((high + low * 2.0**-32) * 2.0**-32))
         return jnp.where(is_upper, -1, 1) * ndtri(tail)
 
 

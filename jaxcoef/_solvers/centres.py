@@ -99,7 +99,7 @@ class Design(NamedTuple):
 
         def term(block: Data) -> tuple[list[list[Array]], Array]:
             weights, points = block.row_weights, self.centres.points
-            root = materialized(lambda: jnp.sqrt(weights), weights.shape, weights.dtype)[None]
+            root = materialized(lambda: jnp.sqrt(weights))[None]
             # XLA evaluates a panel far faster than it cuts one from the whole.
             if turn is None:
                 panels = [self._values(u, block) * root for u in jnp.array_split(points, count)]

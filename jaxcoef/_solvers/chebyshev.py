@@ -89,7 +89,7 @@ class Chebyshev(eqx.Module):
         panel, z = self._locate(x)
         if self.panels == 1:
             *leading, last = map(_table, z, orders, strict=True)
-            held = materialized(lambda: values, values.shape, values.dtype)
+            held = materialized(lambda: values)
             sums = einsum("an,bn->ab", _tensor_product([held, *leading]), last)
             return sums.reshape(len(values), 1, *orders)
         # Powers cost half as much, and lose nothing: on a short panel, high degrees weigh little.

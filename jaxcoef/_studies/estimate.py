@@ -80,6 +80,12 @@ class Estimate:
         margin = _critical(level, self.replicates) * self.stderr
         return self.mean - margin, self.mean + margin
 
+    def __repr__(self) -> str:
+        with np.printoptions(precision=4):
+            return (
+                f"Mean of {self.replicates} replicates\n{self.mean}\nStandard error\n{self.stderr}"
+            )
+
 
 class Rate(NamedTuple):
     """The error falls like `T**-exponent`. `low` and `high` bound its confidence interval."""

@@ -59,7 +59,8 @@ def _best_columns(study: Any, title: str) -> list[list[str]]:
         f"{value:.4g}" + ("" if np.isnan(stderr) else f" ± {stderr:.1e}")
         for value, stderr in zip(study.typical[best], study.stderr[best], strict=True)
     ]
-    columns = [["best lam" if several else "lam", *lams], [title, *errors]]
+    label = "best lam" if several else "median lam" if "swept" in study.info else "lam"
+    columns = [[label, *lams], [title, *errors]]
     if study.approximation.any():
         columns.append(["approx.", *(f"{value:.1e}" for value in study.approximation[best])])
     return columns
@@ -82,13 +83,15 @@ def to_csv(studies: Mapping[str, Any], path: str | os.PathLike) -> None:
         )
         for name, study in studies.items():
             cells = [
-                (size, _as_text(schedule), lam)
-                for size, lams in zip(study.sizes.tolist(), study.lams.tolist(), strict=True)
-                for schedule, lam in zip(study.names, lams, strict=True)
+                (size, _as_text(schedule))
+                for size in study.sizes.tolist()
+                for schedule in study.names
             ]
             # An extra that only other arms have is NaN.
             missing = np.broadcast_to(np.nan, study.errors.shape)
-            arrays = [study.errors]
+            # A replicate that chose its own lam has that one in its rows.
+            lams = study.extras["lam"].values if "swept" in study.info else study.lams
+            arrays = [np.broadcast_to(lams, study.errors.shape), study.errors]
             arrays += [study.extras[n].values if n in study.extras else missing for n in extras]
             for replicate in range(study.replicates):
                 values = np.stack([array[replicate].ravel() for array in arrays], 1).tolist()

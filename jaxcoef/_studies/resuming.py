@@ -62,10 +62,13 @@ def _agrees(had_other_nodes: bool, record: Record, new: Outcome) -> bool:
         allowed += np.minimum(6 * doubt, 0.1 * old)
     else:
         pairs += [(values[: len(old)], new.extras[name]) for name, values in record.extras.items()]
-    return all(
-        (np.isnan(was) | (np.abs(now - was) * old <= allowed * np.maximum(np.abs(was), old))).all()
-        for was, now in pairs
-    )
+    # An extra may be infinite, and is then compared for equality.
+    with np.errstate(invalid="ignore"):
+        for was, now in pairs:
+            is_near = np.abs(now - was) * old <= allowed * np.maximum(np.abs(was), old)
+            if not (np.isnan(was + old) | (now == was) | is_near).all():
+                return False
+    return True
 
 
 def kinds_to_keep(begun: Begun | None, arms: int, sizes: int) -> list[Kinds] | None:

@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from .._core.files import archive, atomically
-from .identity import as_of_release_0_2
+from .identity import as_of_release_0_2, differences, without_code
 
 FORMAT_VERSION = 1
 _ARRAYS = ("errors", "sizes", "lams", "status", "group_means", "refinement", "unresolved")
@@ -153,7 +153,7 @@ def read_with_parts(path: str | os.PathLike) -> Records:
     while (part := parts_folder(path) / f"{done}.npz").exists():
         records = read(part)
         # A study saved over an unfinished one must not inherit its parts.
-        if _identities(records) != _identities(pieces[0]):
+        if not _is_one_study(pieces[0], records):
             break
         pieces.append(records)
         done += len(next(iter(records.values())).errors)
@@ -166,6 +166,13 @@ def read_with_parts(path: str | os.PathLike) -> Records:
     return {name: ledger.record for name, ledger in ledgers.items()}
 
 
-def _identities(records: Records) -> dict[str | None, Any]:
-    # A study of release 0.2 may have been resumed by a later one.
-    return {n: (as_of_release_0_2(r.info["identity"]), r.names) for n, r in records.items()}
+def _is_one_study(first: Records, second: Records) -> bool:
+    """A study may have been resumed by a later release, of jaxcoef or of JAX."""
+    jaxes = {r.info["versions"]["jax"] for records in (first, second) for r in records.values()}
+
+    def is_same(*pair: Record) -> bool:
+        entries = [as_of_release_0_2(record.info["identity"]) for record in pair]
+        changes = differences(*(entries if len(jaxes) == 1 else map(without_code, entries)))
+        return not changes and pair[0].names == pair[1].names
+
+    return first.keys() == second.keys() and all(is_same(first[n], second[n]) for n in first)

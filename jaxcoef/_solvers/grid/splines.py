@@ -126,8 +126,8 @@ class Splines(eqx.Module):
                 return terms.reshape(rows, -1)
 
             # From two small factors in memory, a CPU adds the terms twice as fast.
-            left = materialized(leading, (rows, shape[0]), x.dtype)
-            right = materialized(lambda: monomials(places[split:]), (rows, shape[1]), x.dtype)
+            left = materialized(leading)
+            right = materialized(lambda: monomials(places[split:]))
             terms = left[:, :, None] * right[:, None]
             return total.at[_flat(cells, self.cells)].add(terms, mode="promise_in_bounds"), None
 
