@@ -65,6 +65,7 @@ def under_the_cap():
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
 def test_limits_follow_a_memory_cap():
     settings = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1", "MALLOC_ARENA_MAX": "2"}
+    settings["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "0"
     subprocess.run([sys.executable, __file__], env=os.environ | settings, check=True)
 
 
