@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from .numerics import poison
 
@@ -43,8 +44,10 @@ def is_traced(*trees: Any) -> bool:
 
 
 def is_eager() -> bool:
-    """Whether no `jit` encloses the caller, even one whose arguments it does not use."""
-    return not is_traced(jnp.negative(0))
+    """Whether no transformation encloses the caller, even one whose arguments it does not use."""
+    state = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return state == get_opaque_trace_state()
 
 
 def default_dtype() -> np.dtype:

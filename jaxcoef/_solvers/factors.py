@@ -112,6 +112,11 @@ class ChebyshevFactors(Factors):
             jnp.where(basis.contains(block.x), 0, block.counted).sum(),
         )
 
+    def block_rows(self, lanes: int = 1) -> int:
+        # In a plane, a CPU's tables of polynomials should stay in the cache of one core.
+        is_plane = len(self.phi.basis.orders) == 2
+        return 512 if is_plane and on_cpu() else super().block_rows(lanes)
+
     def moments(self, means: Sums) -> Moments:
         basis, phi, psi = self.phi.basis, self.phi.coefficients, self.psi.coefficients
         return Moments(
