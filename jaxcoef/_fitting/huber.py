@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._core import tolerances
+from .._core import hardware, tolerances
 from .._core.checks import POSITIVE, Number, parameter
 from .._core.function import replaced
 from .._core.numerics import nonzero, norm
@@ -58,7 +58,9 @@ class Huber(Estimator):
         self.scale = parameter("scale", scale, POSITIVE)
 
     def job(self, job: Job) -> Job:
-        held = job.size * (2 * job.dim + 8 + job.outputs) * job.dtype.itemsize
+        # Each replicate sums its rows again in blocks of its own, which are long on a GPU.
+        blocks = min(96 * job.size, 6 * hardware.current().tile_entries)
+        held = (job.size * (2 * job.dim + 8 + job.outputs) + blocks) * job.dtype.itemsize
         solves = _USUAL_STEPS * job.lams * job.outputs
         return super().job(job)._replace(solves=solves, held=job.held + held, devices=1)
 
