@@ -56,8 +56,10 @@ class Stored(Operator):
         return matmul(self.matrix, v)
 
     def transposed_times(self, p: AtPoints) -> AtCentres:
-        # Transposed in memory, a block is multiplied nearly twice as fast on a CPU.
-        return matmul(by_coordinate(p) if p.ndim == 2 else p.T, self.matrix).T
+        # On a CPU, each of these forms is nearly twice as fast as a plain `p.T @ matrix`.
+        if p.ndim == 1:
+            return einsum("nm,n->m", self.matrix, p)
+        return matmul(by_coordinate(p), self.matrix).T
 
     def squares(self, rows: Vector, columns: Vector) -> Float[Array, ""]:
         return (jnp.square(self.matrix) * rows[:, None] * columns[None]).sum()
