@@ -7,7 +7,11 @@ import pytest
 
 # Most of the tests' time is compilation.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling",
+)
 # The workers fill the cores, so NumPy's own threads would only spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Each worker would otherwise reserve three quarters of a GPU.

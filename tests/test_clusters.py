@@ -42,9 +42,25 @@ def finish(*processes):
             errors = process.communicate(timeout=170)[1]
             assert process.returncode == 0, errors[-3000:]
     finally:
-        for process in processes:
+        stop(*processes)
+
+
+def stop(*processes):
+    for process in processes:
+        with process:
             process.kill()
-            process.communicate()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def hosts(tmp_path_factory):
+    """Two hosts and their folder. One comes late, so the other tests run meanwhile."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    folder = tmp_path_factory.mktemp("hosts")
+    processes = [start("host", address, number, folder, devices=2 - number) for number in (0, 1)]
+    yield processes, folder
+    stop(*processes)
 
 
 def test_arrays_sharded_over_explicit_axes():
@@ -59,14 +75,12 @@ def test_the_device_of_the_data_decides():
     finish(start("committed", devices=2))
 
 
-def test_unlike_hosts_finish_with_the_result_of_one(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    finish(*(start("host", address, number, tmp_path, devices=2 - number) for number in (0, 1)))
+def test_unlike_hosts_finish_with_the_result_of_one(hosts):
+    processes, folder = hosts
+    finish(*processes)
     alone = jc.sweep(KEY, oracles.problem(), [20], LAMS, 200)
     for number in 0, 1:
-        np.testing.assert_allclose(jc.load(tmp_path / f"{number}.npz").errors, alone.errors, 1e-9)
+        np.testing.assert_allclose(jc.load(folder / f"{number}.npz").errors, alone.errors, 1e-9)
 
 
 def sharded():

@@ -38,6 +38,10 @@ def design(x, cells):
     return np.einsum("na,nb->nab", *matrices).reshape(len(x), -1)
 
 
+def laplace(x, u):
+    return np.exp(-abs(np.reshape(x, (-1, 1)) - u.T) / 0.2)
+
+
 def relative(values, expected):
     misses = (np.asarray(values) - expected).reshape(len(expected), -1)
     return np.linalg.norm(misses, axis=1) / np.linalg.norm(
@@ -50,6 +54,13 @@ def impatient(monkeypatch):
     """The default takes a grid at sizes that a dense solve can check."""
     monkeypatch.setattr(auto, "_SLOW_REPLICATE_SECONDS", 0.01)
     monkeypatch.setattr(auto, "_MUCH_SLOWER", 0.1)
+
+
+@pytest.fixture
+def stubborn(monkeypatch):
+    """A grid that fails is mended, though an exact solver would be quick at these sizes."""
+    monkeypatch.setattr(auto, "_QUICK_SECONDS", 0)
+    monkeypatch.setattr(auto.AutoSolver, "_stronger", lambda *_: [])
 
 
 def test_one_set_of_sums_serves_a_grid_and_its_coarser_one():
@@ -124,7 +135,7 @@ def test_weights_outputs_and_a_size(power):
     options = {"weights": weights, "size": 500, "estimator": estimator}
     model, exact = (
         jc.fit(kernel, x, y, lams, solver=solver, **options)
-        for solver in (LowRank(tol=1e-3), jc.solvers.Dense())
+        for solver in (LowRank(tol=1e-3, terms=2**13), jc.solvers.Dense())
     )
     for output in 0, 1:
         assert (relative(model(x)[..., output], np.asarray(exact(x))[..., output]) < 1e-3).all()
@@ -219,13 +230,11 @@ def test_a_spike_that_no_grid_resolves_is_put_back_or_counted():
     assert (misses < model.approximation).all()
 
 
-@pytest.mark.optimized
+@pytest.mark.usefixtures("stubborn")
 def test_a_marginal_without_a_box_gets_one_and_a_stray_point_a_wider_one(monkeypatch):
-    monkeypatch.setattr(auto, "_QUICK_SECONDS", 0)
-    monkeypatch.setattr(auto.AutoSolver, "_stronger", lambda *_: [])
     normal = m.Transformed(lambda u: 0.5 + 0.1 * jax.scipy.special.ndtri(u))
     problem = oracles.problem(k.Laplace(0.2), normal)
-    run = functools.partial(jc.sweep, KEY, problem, [1500], LAMS, 2)
+    run = functools.partial(jc.sweep, KEY, problem, [300], LAMS[1:], 2)
     exact, box = run(tol=0).errors, (np.array([0.0]), np.array([1.0]))
     np.testing.assert_allclose(run(solver=LowRank(tol=1e-3)).errors, exact, 1e-3)
     monkeypatch.setattr("jaxcoef._sampling.source.Drawn.likely_box", lambda _: box)
@@ -234,17 +243,13 @@ def test_a_marginal_without_a_box_gets_one_and_a_stray_point_a_wider_one(monkeyp
         run(solver=LowRank(tol=1e-3, box=(0, 1)))
 
 
+@pytest.mark.usefixtures("stubborn")
 def test_a_run_that_is_too_short_is_lengthened(monkeypatch):
-    monkeypatch.setattr(auto, "_QUICK_SECONDS", 0)
-    monkeypatch.setattr(auto.AutoSolver, "_stronger", lambda *_: [])
     monkeypatch.setattr("jaxcoef._solvers.grid.solver._SHORT_RUN", 24)
     large = oracles.problem(1e3 * k.Laplace(0.2))
     study = jc.sweep(KEY, large, [300], 0.1, 1, solver=LowRank(tol=0.1, terms=256))
-
-    def table(x, u):
-        return 1e3 * np.exp(-abs(np.reshape(x, (-1, 1)) - u.T) / 0.2)
-
-    assert_close(study.errors[0, 0], oracles.replicate_error(large, 0, 300, [0.1], table), 0.1)
+    right = oracles.replicate_error(large, 0, 300, [0.1], lambda x, u: 1e3 * laplace(x, u))
+    assert_close(study.errors[0, 0], right, 0.1)
 
 
 def test_the_noise_is_averaged_out_on_a_grid():
@@ -287,22 +292,25 @@ def test_a_derivative_that_leaves_the_stationary_kernels_is_flagged():
     def predicted(width, tilt, solver=LowRank(tol=1e-2).prepare(kernel(*point), x, 1e-3)):  # noqa: B008
         return jc.fit(kernel(width, tilt), x, y, 1e-3, solver=solver)(0.5)
 
-    assert np.isnan(jax.grad(predicted, 1)(*point))
-    exact = jax.grad(predicted)(*point, Krylov())
-    assert jax.grad(predicted)(*point) == pytest.approx(float(exact), abs=1e-4)
+    def exact(width):
+        matrix, row = (np.exp(-abs(at - x.T) / width) for at in (x, 0.5))
+        return (row @ svd_coef(matrix, y, 1e-3)).item()
+
+    assert np.isnan(jax.jit(jax.grad(lambda tilt: predicted(0.3, tilt)))(0.0))
+    slope = jax.jit(jax.grad(lambda width: predicted(width, 0.0)))(0.3)
+    assert slope == pytest.approx((exact(0.3001) - exact(0.2999)) / 2e-4, abs=1e-4)
 
 
-@pytest.mark.usefixtures("impatient")
-@pytest.mark.optimized
+@pytest.mark.usefixtures("impatient", "stubborn")
 def test_choose_gives_a_grid_only_once_it_has_served(monkeypatch):
     monkeypatch.setattr(resolution.Survey, "_excess", lambda *_: 0)
-    monkeypatch.setitem(resolution._USUAL_CELLS[True], 1, 128)
-    solver = jc.solvers.choose(ROUGH, 4000, 1e-6)
-    assert solver.method.grid.splines.cells[0] > 128
-    error = jax.jit(lambda lam: jc.expected_error(KEY, ROUGH, 4000, lam, 1, solver=solver))(1e-6)
-    np.testing.assert_allclose(error, jc.expected_error(KEY, ROUGH, 4000, 1e-6, 1), 1e-3)
+    monkeypatch.setitem(resolution._USUAL_CELLS[True], 1, 256)
+    solver = jc.solvers.choose(ROUGH, 1500, 1e-6)
+    assert solver.method.grid.splines.cells[0] > 256
+    error = jax.jit(lambda lam: jc.expected_error(KEY, ROUGH, 1500, lam, 1, solver=solver))(1e-6)
+    np.testing.assert_allclose(error, oracles.replicate_error(ROUGH, 0, 1500, 1e-6, laplace), 1e-3)
     with jax.enable_x64(False):
-        assert isinstance(jc.solvers.choose(ROUGH, 4000, 1e-6), Krylov)
+        assert isinstance(jc.solvers.choose(ROUGH, 1500, 1e-6), Krylov)
 
 
 def test_an_estimator_may_return_coefficients_of_its_own():

@@ -145,14 +145,19 @@ def test_bumps_of_the_stated_width_in_a_plane():
 
 @pytest.mark.optimized
 def test_a_peak_in_ten_dimensions_is_right_or_flagged():
-    zero, outcomes = constant(0, 10), []
-    for width in 0.4, 0.25, 0.2, 0.15, 0.1:
+    zero = constant(0, 10)
 
-        def target(x, width=width):
+    @jax.jit
+    def size(width):
+        def target(x):
             return jnp.exp(-0.5 * jnp.sum((x - 0.5) ** 2) / width**2)
 
-        found = jax.jit(jc.l2_error)(jc.Problem(k.Constant(), target, m.Uniform(dim=10)), zero)
-        outcomes.append(found / (width * np.pi**0.5 * special.erf(0.5 / width)) ** 5)
+        return jc.l2_error(jc.Problem(k.Constant(), target, m.Uniform(dim=10)), zero)
+
+    outcomes = [
+        size(width) / (width * np.pi**0.5 * special.erf(0.5 / width)) ** 5
+        for width in (0.4, 0.25, 0.2, 0.15, 0.1)
+    ]
     assert outcomes[:2] == pytest.approx([1, 1], 0.02)
     assert all(np.isnan(ratio) or abs(ratio - 1) < 0.05 for ratio in outcomes)
     assert np.isnan(outcomes[-1])

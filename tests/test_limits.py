@@ -57,8 +57,8 @@ def under_the_cap():
 
     # This matrix alone would exceed the cap, and Krylov must not try to store it.
     (x, y), size = oracles.data(24_000), 24_000
-    model = jc.fit(rough, x, y, 0.1, solver=Krylov())
-    pull = np.exp(-abs(x[:9] - x.T) / 0.2) @ (y - model(x))
+    model = jc.fit(kernels.TruncatedL1(0.5), x, y, 0.1, solver=Krylov())
+    pull = np.maximum(1 - abs(x[:9] - x.T) / 0.5, 0) @ (y - model(x))
     oracles.assert_close(model.coef[:9], pull / (0.1 * size**2), 1e-6)
 
 

@@ -5,14 +5,13 @@ Their solution `t` is `T` times the coefficients.
 
 import abc
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._core import tolerances
 from .._core.filters import TIKHONOV, Filter
-from .._core.numerics import fixed_key, nonzero, norm, underflow
+from .._core.numerics import nonzero, norm, underflow
 from .._core.status import Status, first_failure, flag
 from .._kernels.operator import Operator, Tiled, Vector
 from .._sampling.data import Centres, Data
@@ -129,4 +128,8 @@ def effective_lam(lam: Lams, b: Float[Array, "outputs n"], t: Path) -> Lams:
 
 def probes(size: int, count: int, dtype: np.dtype) -> Float[Array, "size count"]:
     """Fixed random vectors of unit variance, whose image has the Frobenius norm of a matrix."""
-    return jax.random.uniform(fixed_key(), (size, count), dtype, -(3**0.5), 3**0.5)
+    # MurmurHash3's last step. JAX's own generator would add a tenth to a fit's compilation.
+    bits = jnp.arange(1, size * count + 1, dtype=np.uint32)
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+        bits = (bits ^ bits >> shift) * np.uint32(factor)
+    return (bits.astype(dtype) * 2.0**-32 - 0.5).reshape(size, count) * 12**0.5
