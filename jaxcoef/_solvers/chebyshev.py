@@ -64,12 +64,7 @@ class Chebyshev(eqx.Module):
         for axis, order in enumerate(self.orders, 1):
             z, w = legendre.leggauss(order)
             fitter = np.linalg.pinv(np.sqrt(w)[:, None] * chebyshev.chebvander(z, order - 1))
-            fitter = (fitter * np.sqrt(w)).astype(values.dtype)
-            # As a batch of products. jax 0.10 cannot tile a transposed single one for a GPU.
-            before, after = values.shape[:axis], values.shape[axis + 1 :]
-            fitters = jnp.broadcast_to(fitter, (*before, *fitter.shape))
-            values = matmul(fitters, values.reshape(*before, len(z), -1))
-            values = values.reshape(*before, order, *after)
+            values = _along(axis, fitter * np.sqrt(w), values)
         return values.reshape(self.terms, -1)
 
     def evaluate(self, coefficients: Coefficients, x: Points) -> Float[Array, "n functions"]:
@@ -100,18 +95,18 @@ class Chebyshev(eqx.Module):
 
     def gram(self, sums: Array, first: Coefficients, second: Coefficients) -> Array:
         """The sums of products of pairs of series, from one row of `sums(..., squared=True)`."""
-        for order in self.orders:
-            a, b = np.indices((order, order))
-            last = jnp.moveaxis(sums, 1, -1)
-            sums = (last[..., a + b] + last[..., abs(a - b)]) / 2
-        dim = len(self.orders)
-        local = sums.transpose(0, *range(1, 2 * dim, 2), *range(2, 2 * dim + 1, 2))
-        terms = math.prod(self.orders)
-        images = einsum(
-            "pab,pbr->par",
-            local.reshape(self.panels, terms, terms),
-            second.reshape(self.panels, terms, -1),
-        )
+        *leading, last = self.orders
+        # Along every axis but the last, the sample becomes weights on a few nodes that give the
+        # same sums. The matrix between all the terms is then never formed.
+        tables = [chebyshev.chebvander(chebyshev.chebpts1(2 * n - 1), 2 * n - 2) for n in leading]
+        images = second.reshape(self.panels, *self.orders, -1)
+        for axis, (table, order) in enumerate(zip(tables, leading, strict=True), 1):
+            sums = _along(axis, np.linalg.inv(table).T, sums)
+            images = _along(axis, table[:, :order], images)
+        a, b = np.indices((last, last))
+        images = matmul((sums[..., a + b] + sums[..., abs(a - b)]) / 2, images)
+        for axis, (table, order) in enumerate(zip(tables, leading, strict=True), 1):
+            images = _along(axis, table[:, :order].T, images)
         return einsum("ar,as->rs", first, images.reshape(second.shape))
 
     def _locate(self, x: Points) -> tuple[Int[Array, " n"], Float[Array, "d n"]]:
@@ -121,6 +116,15 @@ class Chebyshev(eqx.Module):
         unit = jnp.where((unit < 0) | (unit > 1), 0, unit) * self.panels
         panel = jnp.clip(unit[:, 0].astype(jnp.int32), 0, self.panels - 1)
         return panel, 2 * (unit.T - panel[None].astype(x.dtype)) - 1
+
+
+def _along(axis: int, matrix: np.ndarray, values: Array) -> Array:
+    """The product with the matrix along one axis."""
+    # As a batch of products, because XLA may fail to tile a transposed single one for a GPU.
+    before, after = values.shape[:axis], values.shape[axis + 1 :]
+    matrices = jnp.broadcast_to(matrix.astype(values.dtype), (*before, *matrix.shape))
+    values = matmul(matrices, values.reshape(*before, matrix.shape[1], -1))
+    return values.reshape(*before, len(matrix), *after)
 
 
 def _sum_by_panel(

@@ -138,7 +138,7 @@ class OnOwnFeatures(Streamed):
         return hardware.seconds(1e5 + 300.0 * job.size, job.dtype, gpu_gain=50)
 
     def memory(self, job: Job) -> float:
-        return self.fallback.memory(job) if self.fallback else _memory(1024, job.dtype)
+        return self.fallback.memory(job) if self.fallback else _memory(3 * 1024**2, job.dtype)
 
 
 class OnExpansion(Streamed):
@@ -168,8 +168,10 @@ class OnExpansion(Streamed):
         return hardware.seconds(nanoseconds, job.dtype, gpu_gain=50)
 
     def memory(self, job: Job) -> float:
-        return _memory(math.prod(self.expansion.basis.orders), job.dtype)
+        terms, rank = self.expansion.psi.shape
+        return _memory(2**job.dim * terms * rank + 8 * rank**2, job.dtype)
 
 
-def _memory(terms: int, dtype: np.dtype) -> float:
-    return (3.0 * terms**2 + (2**22 if hardware.on_cpu() else 2**18)) * dtype.itemsize
+def _memory(numbers: int, dtype: np.dtype) -> float:
+    """Those of the solve, and a block of rows."""
+    return (numbers + (2**22 if hardware.on_cpu() else 2**18)) * dtype.itemsize
