@@ -88,8 +88,9 @@ def sections(names, toy):
 
 def tests():
     files = [f"tests/test_{name}.py" for name in DEVICE_TESTS]
-    # Compiling takes most of the time, and it runs on the host's cores.
-    return {"tests": (TOTAL_SECONDS, ["-m", "pytest", "--maxprocesses=12", "--tb=short", *files])}
+    # Compiling takes most of the time, and it runs on the host's cores. More workers than this
+    # can run a card out of memory.
+    return {"tests": (TOTAL_SECONDS, ["-m", "pytest", "--maxprocesses=8", "--tb=short", *files])}
 
 
 if __name__ == "__main__":

@@ -119,7 +119,7 @@ def error_gradient(work, size):
         changed = jc.Problem(kernel, problem.target, problem.marginal, problem.noise)
         return jc.expected_error(jax.random.key(0), changed, size, lam, replicates)
 
-    job = Job(size, work.dim, dtype, np.nan, nodes=problem.nodes)
+    job = Job(size, work.dim, dtype, np.nan, nodes=problem.nodes, has_gradient=True)
     admitted = min(Krylov().lanes(job), replicates) * (Krylov().memory(job) + job.result_bytes)
     return Program(jax.grad(error, (0, 1)), (work.builtin, 1e-3), admitted)
 

@@ -56,6 +56,13 @@ def float32():
 
 
 @pytest.fixture
+def cpu():
+    """For what holds on a CPU alone, such as the refusal of work that a GPU would accept."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
 def compilations():
     """A list that grows by one with each XLA compilation."""
     events = []

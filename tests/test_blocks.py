@@ -66,6 +66,7 @@ def test_a_long_path():
     assert (np.linalg.norm(coef - expected, axis=1) < 1e-7 * np.linalg.norm(expected, axis=1)).all()
 
 
+@pytest.mark.usefixtures("cpu")
 def test_devices_of_a_cpu_share_its_memory():
     job = Job(10**6, 6, np.dtype(float), 1e-3)
     fitting = job._replace(size=int((hardware.memory() / 8) ** 0.5), devices=8)

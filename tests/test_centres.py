@@ -217,6 +217,7 @@ def test_a_solver_that_would_ignore_the_centres_is_refused():
         jc.fit(KERNEL, *data(20), 1e-3, centres=[0.5], solver=Mine())
 
 
+@pytest.mark.usefixtures("cpu")
 def test_a_refusal_points_to_nystrom():
     problem = oracles.problem(k.Laplace(1.0), jc.marginals.Uniform(dim=10))
     with pytest.raises(ValueError, match=r"hours.*Nystrom"):

@@ -123,6 +123,7 @@ def test_expected_error_over_traced_sizes():
         (lambda p: jc.l2_error(p, jc.fit(SMOOTH, *data(6, 3), 0.1)), "dimensions"),
     ],
 )
+@pytest.mark.usefixtures("cpu")
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(oracles.problem())

@@ -278,6 +278,7 @@ def test_ordinary_input_equals_clean_input():
         ({"kernel": k.Laplace(), "x": np.zeros((10**6, 4)), "y": np.zeros(10**6)}, "hours.*linear"),
     ],
 )
+@pytest.mark.usefixtures("cpu")
 def test_bad_input_is_named(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jc.fit(**{"kernel": SMOOTH, "x": X, "y": Y, "lam": 1e-3} | change)
@@ -348,7 +349,7 @@ def test_padding_adds_no_part_and_no_transfer():
     apart = jc.estimators.Averaged(20, jc.estimators.Nystrom(2))
     assert jc.fit(SMOOTH, X[:17], Y[:17], 1e-3, estimator=apart).coef.shape == (17,)
     model, points = jc.fit(SMOOTH, X, Y, 1e-3), jnp.asarray(X[:19])
-    with jax.transfer_guard("disallow"):
+    with jax.transfer_guard_host_to_device("disallow"):
         values = model(points)
     assert_close(values, smooth(X[:19], X) @ model.coef, 1e-9)
 

@@ -180,6 +180,7 @@ def test_a_long_fit_is_exact_unasked_and_stays_so(tmp_path):
     assert traced.shortcut is None
 
 
+@pytest.mark.usefixtures("cpu")
 def test_what_no_grid_can_serve_is_refused_with_a_way_on():
     with pytest.raises(ValueError, match=r"hours.*LowRank\(tol=0\.\d+\).*max_hours"):
         jc.fit(k.Holder(0.5), *data(10**6, 3), 1e-8)

@@ -154,6 +154,7 @@ def test_a_ridge_beside_the_diagonal_is_seen():
 
 
 @pytest.mark.optimized
+@pytest.mark.usefixtures("cpu")
 def test_a_refusal_advises_only_what_works():
     no_box = oracles.problem(marginal=jc.marginals.Transformed(lambda u: u**2))
     with pytest.raises(ValueError, match=r"LowRank\(box=") as refusal:

@@ -72,6 +72,7 @@ def expected_error(
     estimator = as_estimator(estimator, size)
     capacity = size if estimator.reads_rows else capacity
     job = Job.of(capacity, problem.dim, dtype, lam, replicates=replicates, nodes=problem.nodes)
+    job = job._replace(has_gradient=checks.is_traced(problem.kernel))
     source = Drawn(key, problem, capacity, dtype)
     estimator, auto = with_solver(estimator, solver, problem.kernel, source, job)
     lams = checks.cast(lam, dtype)

@@ -49,6 +49,8 @@ class Job(NamedTuple):
     # The solves that the estimator makes of one sample, and the bytes that it holds beside them.
     solves: float = 1
     held: float = 0
+    # Whether a gradient in the kernel may be taken, which holds each tile's cotangent too.
+    has_gradient: bool = False
 
     @classmethod
     def of(cls, size: int, dim: int, dtype: np.dtype, lam: Any, **others: Any) -> Job:
@@ -86,7 +88,8 @@ class Job(NamedTuple):
     @property
     def bytes_over_centres(self) -> float:
         """The coefficients and the tiles of that sum."""
-        numbers = self.lams + min(self.nodes, hardware.tile_rows(self.columns))
+        tile = min(self.nodes, hardware.tile_rows(self.columns))
+        numbers = self.lams + tile * (1 + self.has_gradient)
         return bool(self.nodes) * float(self.columns) * numbers * self.dtype.itemsize
 
 

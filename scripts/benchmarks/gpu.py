@@ -60,10 +60,11 @@ def plane(toy):
         laplace(2),
         (400, 300, 2) if toy else (2**20, 2048, 200),
     )
-    sizes, grid = [checked_size, size], jc.solvers.LowRank(tol=1e-2 if toy else 1e-3)
+    sizes, grid = [checked_size, size], jc.solvers.LowRank(tol=1e-2)
     run = functools.partial(jc.sweep, KEY, work.problem(), lams=LAMS, replicates=replicates)
-    # The default would solve so small a size exactly.
+    # The default would solve so small a size exactly, and so would a grid that missed its tol.
     study = run(sizes, solver=grid, replicates=1)
+    assert set(study.solvers) == {"LowRank"}
     expected = numpy_errors(work, checked_size, *gauss_rule(2, 150))
     note = f"by {study.solvers[0]}; {checked(study.errors[0, 0], expected, 2 * grid.tol)}"
     seconds = timed(lambda: run([size]), 1e-9)[0]
