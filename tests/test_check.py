@@ -61,10 +61,10 @@ def test_the_row_of_block_passes_runs_them(capsys, monkeypatch):
     jax.clear_caches()
     monkeypatch.setattr(preconditioned, "galerkin", spoilt)
     try:
-        assert main(["check", "--dtype", "float32", "blocks"]) == 1
+        assert main(["check", "blocks"]) == 1
     finally:
         jax.clear_caches()
-    assert failures(capsys) == (["Krylov, in preconditioned blocks"], 1)
+    assert failures(capsys) == (["Krylov, in preconditioned blocks"] * 2, 2)
 
 
 def test_a_crash_costs_only_its_own_row(capsys, monkeypatch):

@@ -345,11 +345,12 @@ def test_eight_programs_serve_a_doubling_of_the_rows(compilations):
     assert len(compilations) <= 1
 
 
+@pytest.mark.usefixtures("cpu")
 def test_padding_adds_no_part_and_no_transfer():
     apart = jc.estimators.Averaged(20, jc.estimators.Nystrom(2))
     assert jc.fit(SMOOTH, X[:17], Y[:17], 1e-3, estimator=apart).coef.shape == (17,)
     model, points = jc.fit(SMOOTH, X, Y, 1e-3), jnp.asarray(X[:19])
-    with jax.transfer_guard_host_to_device("disallow"):
+    with jax.transfer_guard("disallow"):
         values = model(points)
     assert_close(values, smooth(X[:19], X) @ model.coef, 1e-9)
 

@@ -232,10 +232,11 @@ def test_a_spike_that_no_grid_resolves_is_put_back_or_counted():
 
 
 @pytest.mark.usefixtures("stubborn")
+@pytest.mark.optimized
 def test_a_marginal_without_a_box_gets_one_and_a_stray_point_a_wider_one(monkeypatch):
     normal = m.Transformed(lambda u: 0.5 + 0.1 * jax.scipy.special.ndtri(u))
     problem = oracles.problem(k.Laplace(0.2), normal)
-    run = functools.partial(jc.sweep, KEY, problem, [300], LAMS[1:], 2)
+    run = functools.partial(jc.sweep, KEY, problem, [1500], LAMS, 2)
     exact, box = run(tol=0).errors, (np.array([0.0]), np.array([1.0]))
     np.testing.assert_allclose(run(solver=LowRank(tol=1e-3)).errors, exact, 1e-3)
     monkeypatch.setattr("jaxcoef._sampling.source.Drawn.likely_box", lambda _: box)

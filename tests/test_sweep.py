@@ -227,7 +227,7 @@ def test_stopping_rules():
     study = jc.sweep(KEY, oracles.problem(), [20], LAMS, 10**5, rtol=0.1)
     assert worst(study.errors) <= 0.1 < worst(study.errors[:-1])
     hurried = jc.sweep(KEY, oracles.problem(), [20], LAMS, 10**7, max_seconds=1e-3)
-    assert hurried.replicates < 100 + hardware.current().lanes * jax.device_count()
+    assert hurried.replicates <= max(99, hardware.current().lanes * jax.device_count())
 
 
 def test_infinite_variance_gives_medians_and_no_standard_error():

@@ -128,7 +128,7 @@ def effective_lam(lam: Lams, b: Float[Array, "outputs n"], t: Path) -> Lams:
 
 def probes(size: int, count: int, dtype: np.dtype) -> Float[Array, "size count"]:
     """Fixed random vectors of unit variance, whose image has the Frobenius norm of a matrix."""
-    # MurmurHash3's last step. JAX's own generator would add a tenth to a fit's compilation.
+    # MurmurHash3's last step. It is one short loop, where JAX's own generator compiles several.
     bits = jnp.arange(1, size * count + 1, dtype=np.uint32)
     for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
         bits = (bits ^ bits >> shift) * np.uint32(factor)

@@ -66,7 +66,7 @@ def plane(toy):
     study = run(sizes, solver=grid, replicates=1)
     assert set(study.solvers) == {"LowRank"}
     expected = numpy_errors(work, checked_size, *gauss_rule(2, 150))
-    note = f"by {study.solvers[0]}; {checked(study.errors[0, 0], expected, 2 * grid.tol)}"
+    note = f"by {study.solvers[0]}; {checked(study.errors[0, 0], expected, 2e-3)}"
     seconds = timed(lambda: run([size]), 1e-9)[0]
     name = f"sweep, {work.name}, {replicates} of T = {size}"
     yield Row(name, seconds, limit=replicates / 100, note=note)
