@@ -355,6 +355,14 @@ def test_padding_adds_no_part_and_no_transfer():
     assert_close(values, smooth(X[:19], X) @ model.coef, 1e-9)
 
 
+def test_a_compiled_prediction_stays_on_its_device():
+    predict, points = jax.jit(jc.fit(SMOOTH, X, Y, 1e-3)), jnp.asarray(X[:19])
+    predict(points)
+    with jax.transfer_guard("disallow"):
+        values = predict(points)
+    assert_close(values, smooth(X[:19], X) @ svd_coef(smooth(X, X), Y, 1e-3), 1e-7)
+
+
 def test_a_fit_runs_inside_shard_map():
     rows, mesh = jax.P("rows"), jax.sharding.Mesh(np.array(jax.devices()[:1]), ("rows",))
     coef = jax.shard_map(
