@@ -88,8 +88,8 @@ def sections(names, toy):
 
 def tests():
     files = [f"tests/test_{name}.py" for name in DEVICE_TESTS]
-    # Compiling takes most of the time, and it runs on the host's cores. More workers than this
-    # can run a card out of memory.
+    # Compiling takes most of the time, and it runs on the host's cores. The workers share one
+    # card's memory, so there are only a few.
     return {"tests": (TOTAL_SECONDS, ["-m", "pytest", "--maxprocesses=8", "--tb=short", *files])}
 
 

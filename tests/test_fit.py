@@ -357,6 +357,7 @@ def test_padding_adds_no_part_and_no_transfer():
 
 def test_a_compiled_prediction_stays_on_its_device():
     predict, points = jax.jit(jc.fit(SMOOTH, X, Y, 1e-3)), jnp.asarray(X[:19])
+    # Compiling may move the model's arrays, which become constants of the program.
     predict(points)
     with jax.transfer_guard("disallow"):
         values = predict(points)
