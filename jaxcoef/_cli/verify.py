@@ -123,7 +123,8 @@ def _inequalities(case: Case, seed: int, replicates: int) -> Iterator[tuple[str,
 
     def kernel_gaps() -> list[float]:
         x = probes(constants.box, 33)
-        limit, *means = (gram(operators.mercer_kernel(size), x) for size in (None, *_SIZES))
+        limit = gram(operators.mercer_kernel(None), x)
+        means = (gram(operators.mercer_kernel(int(size)), x) for size in _SIZES)
         return [np.abs(mean - limit).max() for mean in means]
 
     def mean(part: str | None = None) -> np.ndarray:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import uuid
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 
 @contextlib.contextmanager
-def atomically(path: str | os.PathLike, mode: str = "wb", **options: Any) -> Iterator[IO]:
+def atomically(path: str | os.PathLike, mode: str = "wb", **options: Any) -> Generator[IO]:
     path = Path(path).expanduser().resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
@@ -35,7 +35,7 @@ def remove_drafts(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def archive(file: IO, name: object, kind: str) -> Iterator[Mapping[str, np.ndarray]]:
+def archive(file: IO, name: object, kind: str) -> Generator[Mapping[str, np.ndarray]]:
     """The arrays of a `.npz` file. Whatever goes wrong in reading them is blamed on the file."""
     try:
         yield np.lib.npyio.NpzFile(file, allow_pickle=False)

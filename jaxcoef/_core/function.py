@@ -97,7 +97,7 @@ def _met_a_tracer(error: BaseException | None) -> bool:
 
 def replaced[Tree](module: Tree, **fields: Any) -> Tree:
     """A copy with these fields. Constructors take what users give, so they are not called."""
-    new = object.__new__(type(module))
+    new: Any = object.__new__(type(module))
     vars(new).update(vars(module) | fields)
     return new
 

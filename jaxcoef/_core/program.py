@@ -190,7 +190,7 @@ def _text(node: Any) -> str:
         return repr(node.partition(" at ")[0])
     if inspect.isfunction(node):
         return f"<function {node.__qualname__}>"
-    if dataclasses.is_dataclass(node) and callable(node):
+    if callable(node) and dataclasses.is_dataclass(node):
         fields = (f"{f.name}={_text(getattr(node, f.name))}" for f in dataclasses.fields(node))
         return f"{type(node).__qualname__}({', '.join(fields)})"
     return type(node).__name__ if " at 0x" in repr(node) else repr(node)

@@ -152,7 +152,7 @@ class CoefficientRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         """A traced function cannot be pickled, so keep its numbers and trace it again."""
-        state = dict(super().__getstate__())
+        state = dict(super().__getstate__())  # type: ignore
         state["_numbers"] = jax.tree.leaves(state.pop("_kernel", None))
         return state
 

@@ -3,7 +3,7 @@
 import abc
 import functools
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -311,7 +311,7 @@ class KernelRidge(Estimator):
         1.0
     """
 
-    power: ClassVar[int] = 1
+    power = 1
     kernel: Kernel | None
 
     def __init__(self, kernel: KernelLike | None = None) -> None:

@@ -6,7 +6,7 @@ weight, as in Newton's method. Any other keeps a weight as in reweighted least s
 the steps safe without a line search.
 """
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,9 +49,9 @@ class Huber(Estimator):
         1.025
     """
 
-    holds_rows: ClassVar[bool] = True
-    is_robust: ClassVar[bool] = True
-    derivatives: ClassVar[int] = 1
+    holds_rows = True
+    is_robust = True
+    derivatives = 1
     scale: Number
 
     def __init__(self, scale: Number) -> None:

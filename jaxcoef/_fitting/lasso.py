@@ -1,7 +1,7 @@
 """The l1 penalty on the coefficients."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -44,10 +44,10 @@ class Lasso(Estimator):
         [30]
     """
 
-    power: ClassVar[int] = 1
-    takes_centres: ClassVar[bool] = True
-    holds_rows: ClassVar[bool] = True
-    derivatives: ClassVar[int] = 1
+    power = 1
+    takes_centres = True
+    holds_rows = True
+    derivatives = 1
 
     def floor(self, dtype: Any) -> float:
         return tolerances.LASSO_FLOOR(dtype)
@@ -63,7 +63,7 @@ class Lasso(Estimator):
 
 
 class ActiveSet(Solver):
-    takes_centres: ClassVar[bool] = True
+    takes_centres = True
 
     def solve(self, sample: Sample, lams: Lams) -> Fit:
         centres = sample.centres or Centres(sample.whole().x, sample.size)

@@ -88,7 +88,8 @@ class Model(Fitted):
         In a stack of models from `vmap`, the stack's axes come first. A traced index that is out
         of range gives a failed fit.
         """
-        entries, stacked = index if isinstance(index, tuple) else (index,), self.centres.ndim - 2
+        entries: Any = index if isinstance(index, tuple) else (index,)
+        stacked = self.centres.ndim - 2
         if stacked and entries and entries[0] is Ellipsis:
             entries = (slice(None),) * (self.status.ndim - len(entries) + 1) + entries[1:]
         shape, sides = self.status.shape, (entries[:stacked], entries[stacked:])

@@ -45,6 +45,8 @@ class Selected(Wrapper):
         '1e-04'
     """
 
+    selects = True
+    derivatives = 0
     criterion: str = eqx.field(static=True)
     # If the estimator is staged for one size: the same, for the rows that a split keeps.
     trial: Estimator | None = eqx.field(repr=False)
@@ -61,14 +63,6 @@ class Selected(Wrapper):
         return (
             f"Selected({self.criterion if self._has_closed_form else runs}, {self.estimator.name})"
         )
-
-    @property
-    def selects(self) -> bool:
-        return True
-
-    @property
-    def derivatives(self) -> float:
-        return 0
 
     @property
     def _splits(self) -> Folds | Latest:

@@ -1,6 +1,6 @@
 """An estimator that its user wrote as `lambda x, y, lams: predict`."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +22,9 @@ from .estimators import Estimator, Tikhonov, Training
 class UsersFunction(Estimator):
     """Staged, it is two programs: one trains, and one predicts at a point from what that gives."""
 
-    power: ClassVar[int] = 0
-    reads_rows: ClassVar[bool] = True
-    is_users: ClassVar[bool] = True
+    power = 0
+    reads_rows = True
+    is_users = True
     train: Any
     predict: Any = None
 

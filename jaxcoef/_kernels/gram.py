@@ -1,6 +1,5 @@
 """Gram matrices, and products with them, in tiles."""
 
-import math
 from typing import Any
 
 import jax
@@ -63,8 +62,8 @@ def gram(kernel: KernelLike, x: Any, u: Any = None) -> Float[Array, "n m"]:
 def gram_matrix(kernel: Kernel, x: Points, u: Points) -> Float[Array, "n m"]:
     centres = by_coordinate(u)
     program = jax.make_jaxpr(gram_tile)(kernel, x, centres)
-    shapes = (getattr(v.aval, "shape", ()) for step in program.eqns for v in step.outvars)
-    if max(map(math.prod, shapes)) <= min(_INTERMEDIATE_ENTRIES, memory() // 32):
+    sizes = (getattr(v.aval, "size", 1) for step in program.eqns for v in step.outvars)
+    if max(sizes) <= min(_INTERMEDIATE_ENTRIES, memory() // 32):
         return gram_tile(kernel, x, centres)
     return map_rows(lambda tile: gram_tile(kernel, tile, centres), x, tile_rows(len(u)))
 

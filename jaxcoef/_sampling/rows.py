@@ -90,7 +90,7 @@ def _as_key(words: UInt32[Array, "2"]) -> Array:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-def inside_unit(unit: Array) -> Array:
+def inside_unit(unit: Array | np.ndarray) -> Array:
     return jnp.clip(unit, 2.0**-65, 1 - jnp.finfo(unit.dtype).epsneg)
 
 

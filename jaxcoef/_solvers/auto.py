@@ -298,7 +298,8 @@ class AutoSolver:
     def _is_wide(self, solver: Solver) -> bool:
         assert self._box
         low, high = self._box
-        return bool(solver.covers((high + (high - low) / 4)[None]))
+        beyond: Any = high + (high - low) / 4
+        return bool(solver.covers(beyond[None]))
 
 
 def kind_of(solver: Solver) -> Kind:

@@ -11,7 +11,7 @@ import io
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,7 +66,7 @@ class Store:
 
 
 @contextlib.contextmanager
-def opened(path: str | os.PathLike | None, identities: Identities) -> Iterator[Store]:
+def opened(path: str | os.PathLike | None, identities: Identities) -> Generator[Store]:
     """The checkpoint of this study. A file that holds anything else is refused, and left alone."""
     store = Store({})
     with contextlib.ExitStack() as stack:
@@ -144,7 +144,7 @@ def begun_at(path: str | os.PathLike | None) -> Begun | None:
 
 
 @contextlib.contextmanager
-def _lock(path: Path) -> Iterator[filelock.SoftFileLease]:
+def _lock(path: Path) -> Generator[filelock.SoftFileLease]:
     """Keep other runs out, by a marker file. Some cluster file systems have no `flock`."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write checkpoint {path}: its folder does not exist")

@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from .._core import hardware
 
 
 @contextlib.contextmanager
-def together() -> Iterator[None]:
+def together() -> Generator[None]:
     """If any process raises in this block, all do. The others would otherwise wait for ever."""
     try:
         yield

@@ -76,7 +76,7 @@ def kinds_to_keep(begun: Begun | None, arms: int, sizes: int) -> list[Kinds] | N
     if begun is None or len(begun.kinds[0]) != sizes or arms % len(begun.kinds):
         return None
     # Release 0.2 recorded nothing for an estimator among the extras.
-    unknown = [["exact"] * sizes] * (arms // len(begun.kinds) - 1)
+    unknown: list = [["exact"] * sizes] * (arms // len(begun.kinds) - 1)
     return [kinds for known in begun.kinds for kinds in (known, *unknown)]
 
 

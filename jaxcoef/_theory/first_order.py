@@ -96,7 +96,7 @@ class FirstOrder:
         """A noiseless row's term in each leading mode, and the squared norm of the others."""
         s, c = self._basis.values[:head], self._coefficients[:head]
         left, right = self._basis.left[:, :head], self._basis.right[:, :head]
-        slopes = _differences(self._filter, np.append(s**2, 0), s**2, lam)
+        slopes = _differences(self._filter, np.append(s**2, 0.0), s**2, lam)
         of_centre = right @ (slopes * s * c).T
         of_row = left @ (slopes[:-1] * c * s[:, None] ** 2).T
         of_row += np.outer(self._target - left @ c, kept[:head])

@@ -100,7 +100,7 @@ def dual_norm(points: Any, weights: Any, s: float = 1.0) -> float:
     result = optimize.linprog(
         np.append(-weights / scale, [0, 0]),
         matrix,
-        np.append(np.zeros(matrix.shape[0] - 1), 1),
+        np.append(np.zeros(matrix.shape[0] - 1), 1.0),
         bounds=[(None, None)] * n + [(0, None)] * 2,
     )
     return float(-result.fun * scale)
