@@ -1,5 +1,6 @@
 import gc
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import matplotlib
@@ -34,6 +35,19 @@ def pytest_configure(config):
         # They share Python's own bytecode too, where the installation has none.
         os.environ["PYTHONPYCACHEPREFIX"] = str(config.cache.mkdir("bytecode"))
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    else:
+        _put_the_compiler_first()
+
+
+def _put_the_compiler_first():
+    """XLA sets up one more compiler for each kernel that has to wait for its threads. On busy cores
+    that takes a tenth of the time. On Linux, a thread has the priority of the one that started it.
+    """
+    with ThreadPoolExecutor(1, initializer=os.nice, initargs=[19]) as pool:
+        pool.submit(jax.devices).result()
+    # No cache holds this program, so it starts the compiler's threads.
+    jax.jit(lambda x: x + os.getpid())(0)
+    os.nice(19)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -70,6 +70,7 @@ def test_tails_are_integrated_in_two_dimensions():
     assert jc.l2_error(problem, zero) == pytest.approx(8**0.5, 1e-6)
 
 
+@pytest.mark.optimized
 def test_a_symmetric_jump_does_not_hide_its_quadrature_error():
     def disc(radius):
         return jc.Problem(

@@ -98,6 +98,7 @@ def test_kernel_ridge_flags_a_pole():
         jc.fit(k.Constant(-1.0), [0, 1], [1, 2], 1 + 1e-13, estimator=RIDGE)
 
 
+@pytest.mark.optimized
 def test_kernel_ridge_has_no_limit_on_its_rows():
     (x, y), lam = data(9000, 4), 1e-3
     model = jc.fit(k.Laplace(1.0), x, y, lam, estimator=RIDGE)

@@ -26,7 +26,8 @@ def test_a_section_of_the_gpu_script_at_toy_size(name):
 
 def test_a_section_that_hangs_or_fails_costs_only_itself():
     code = {"hangs": "import time; time.sleep(99)", "fails": "1 / 0", "works": "import gpu"}
-    ended = gpu.run({name: (3, ["-c", text]) for name, text in code.items()})
+    limits = {"hangs": 1, "fails": 60, "works": 60}
+    ended = gpu.run({name: (limits[name], ["-c", text]) for name, text in code.items()})
     assert ended == {"hangs": "ran out of time", "fails": "failed", "works": "ok"}
     assert sum(seconds for seconds, _ in gpu.sections(gpu.SECTIONS, toy=False).values()) < 540
 

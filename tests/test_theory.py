@@ -79,6 +79,7 @@ def test_operators_on_the_spectral_family():
     ],
     ids=["markov", "nested"],
 )
+@pytest.mark.optimized
 def test_mean_kernel_matches_sampling(marginal):
     problem = oracles.problem(k.Gaussian(0.3), marginal)
     x = jax.vmap(lambda key: jc.sample(key, problem, 5)[0])(jax.random.split(KEY, 40_000))
