@@ -11,7 +11,7 @@ os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_cpu_parallel_codegen_split_count=1 "
-    "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling",
+    "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling,xla_cpu_disable_tiled_emitter",
 )
 # The workers fill the cores, so NumPy's own threads would only spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

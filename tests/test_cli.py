@@ -28,9 +28,9 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_the_demonstration_gives_the_known_exponents(capsys):
-    # This one runs for longer than it compiles, so XLA optimizes it.
+    # This one is compiled just as a user's is.
     command = [sys.executable, "-m", "jaxcoef", "rates"]
-    plain = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    plain = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
     printed = subprocess.check_output(command, env=plain, text=True)
     study = jc.load("rates.npz")
     assert printed.startswith("Device: ")

@@ -22,6 +22,8 @@ ORDER = 8
 SCAN_CELLS, _KEPT = 2**15, 256
 # Each round of refinement cuts this many intervals in four.
 _ROUNDS, _CUT = 5, 128
+# The panels and the order of each of the quick rule's two groups.
+_QUICK = (31, 10), (38, 9)
 
 
 def line_rules(
@@ -29,34 +31,42 @@ def line_rules(
 ) -> tuple[Rule, ...]:
     """A rule of about `count` nodes and more at any features, after a `quick` one if asked."""
     cuts = feature_edges(law, target, max(count, SCAN_CELLS), dtype)
-    short, plain, cut, is_plain = _candidates(law, target, cuts, count // ORDER)
+    edges = graded_edges(count // ORDER, deep=True).astype(dtype)
+    units, weights = _nodes(edges, cuts)
+    short, plain, cut, is_plain = _candidates(edges, units, weights, *_sampled(law, target, units))
     full = plain if not is_traced(is_plain) and is_plain else cut
     return (short, full) if quick else (full,)
 
 
-@partial(jax.jit, static_argnums=3)
-def _candidates(
-    law: CubeImage, target: Target, cuts: Array, panels: int
-) -> tuple[Rule, Rule, Rule, Array]:
-    """The quick rule, the full one without and with the cuts, and whether those change nothing."""
-
-    edges = jnp.asarray(graded_edges(panels, deep=True), cuts.dtype)
-    # The quick rule has two groups, with different panels and orders.
-    coarse = graded_edges(31)
-    groups = gauss_panels(coarse, 10), gauss_panels(graded_edges(38), 9)
-    units, weights = zip(
-        jnp.array(np.concatenate(groups, 1), cuts.dtype),
+@jax.jit
+def _nodes(edges: Array, cuts: Array) -> tuple[list[Array], list[Array]]:
+    """Places and weights: for the quick rule, and for the full one without and with the cuts."""
+    quick = [gauss_panels(graded_edges(panels), order) for panels, order in _QUICK]
+    rules = (
+        jnp.array(np.concatenate(quick, 1), cuts.dtype),
         gauss_panels(edges, ORDER),
         gauss_panels(jnp.sort(jnp.append(edges, cuts)), ORDER),
-        strict=True,
     )
-    # One evaluation for all three, since compiling the user's functions takes longest.
+    return [rule[0] for rule in rules], [rule[1] for rule in rules]
+
+
+@jax.jit
+def _sampled(law: CubeImage, target: Target, units: list[Array]) -> tuple[Array, Array]:
+    """Apart from the rest, which then need not be compiled again for another problem."""
     x = image(law, jnp.concatenate([unit.ravel() for unit in units]))
+    return x, tabulated(target, x)
+
+
+@jax.jit
+def _candidates(
+    edges: Array, units: list[Array], weights: list[Array], x: Array, values: Array
+) -> tuple[Rule, Rule, Rule, Array]:
+    """The three rules, and whether the cuts change nothing."""
     ends = np.cumsum([unit.size for unit in units])[:-1]
     shells = [None] + [shells_of(unit[..., None]) for unit in units[1:]]
-    values = jnp.split(tabulated(target, x), ends)
-    short, plain, cut = map(Rule.of, jnp.split(x, ends), weights, values, shells, strict=True)
-    null = jnp.asarray(legendre.legval(legendre.leggauss(ORDER)[0], np.eye(ORDER)[-1]), cuts.dtype)
+    points, targets = jnp.split(x, ends), jnp.split(values, ends)
+    short, plain, cut = map(Rule.of, points, weights, targets, shells, strict=True)
+    null = jnp.asarray(legendre.legval(legendre.leggauss(ORDER)[0], np.eye(ORDER)[-1]), edges.dtype)
     plain, cut = plain._replace(null=null), cut._replace(null=null)
 
     def unseen(rule: Rule, edges: Array) -> Array:
@@ -67,7 +77,9 @@ def _candidates(
         missed = lax.stop_gradient(missed * jnp.sqrt(cut.weights[0]))
         return jnp.where(_alike(rule, cut), norm(missed), jnp.inf)
 
-    short = short._replace(unseen=unseen(short, jnp.asarray(coarse, cuts.dtype)))
+    short = short._replace(
+        unseen=unseen(short, jnp.asarray(graded_edges(_QUICK[0][0]), edges.dtype))
+    )
     return short, plain, cut, ~cut.doubts(cut.size, unseen(plain, edges), 0.0)
 
 
