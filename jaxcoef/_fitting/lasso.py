@@ -1,7 +1,7 @@
 """The l1 penalty on the coefficients."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -63,7 +63,7 @@ class Lasso(Estimator):
 
 
 class ActiveSet(Solver):
-    takes_centres = True
+    takes_centres: ClassVar[bool] = True
 
     def solve(self, sample: Sample, lams: Lams) -> Fit:
         centres = sample.centres or Centres(sample.whole().x, sample.size)
