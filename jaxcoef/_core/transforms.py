@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .workarounds import scan_tiles
@@ -37,7 +38,8 @@ def map_rows(function: Callable[[Any], Any], inputs: Any, rows: int) -> Any:
     count = (total + rows - 1) // rows
     height = jax.core.min_dim(total, rows) if is_symbolic else -(-total // count)
     # The last tile overlaps the one before it. Cutting off a padded one would copy the result.
-    starts = jnp.minimum(jnp.arange(count) * height, total - height)
+    xp: Any = jnp if is_symbolic else np
+    starts = xp.minimum(xp.arange(count) * height, total - height).astype(np.uint32)
     # Under `jit` it is traced once, for its shapes and for the loop.
     function = jax.jit(function)
 

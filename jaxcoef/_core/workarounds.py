@@ -1,6 +1,7 @@
 """Ways round what JAX and XLA do slowly or wrongly, each with its reason."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -29,17 +30,28 @@ def _any_in_batch_vmap(size: int, batched: Any, flags: Array) -> tuple[Array, bo
     return any_in_batch(flags), False
 
 
-def materialized(compute: Callable[[], Array]) -> Array:
-    """`compute()`, held in memory.
+def materialized(value: Array) -> Array:
+    """The value, held in memory.
 
     On a CPU, XLA takes hashes and sines for cheap, and redoes them inside each loop that reads the
-    result, the Gram matrix's included. It cannot fuse across an opaque condition.
+    result, the Gram matrix's included.
     """
-    if not on_cpu():
-        return compute()
-    # Under `jit` it is traced once, for its value and for its type.
-    traced = jax.jit(compute)
-    return lax.cond(lax.optimization_barrier(True), traced, lambda: jnp.zeros_like(traced()))
+    return lax.optimization_barrier(value) if on_cpu() else value
+
+
+def all_finite(values: Array, first_axis: int = 0) -> Array:
+    """Whether every entry is finite, along this axis and all later ones."""
+    axes = tuple(range(first_axis, values.ndim))
+    if not on_cpu() or values.size > 2**16:
+        return jnp.isfinite(values).all(axes)
+    # For a plain reduction, XLA compiles a loop for each level of a tree. Pairs take one slow loop.
+    sides, both = [values > -jnp.inf, values < jnp.inf], partial(jax.tree.map, jnp.logical_and)
+    return jnp.logical_and(*lax.reduce(sides, [True, True], both, axes))
+
+
+def with_row(array: Array, index: Array, row: Array, axis: int = 0) -> Array:
+    """`array.at[index].set(row)` for an index in range. Testing it would compile two more loops."""
+    return lax.dynamic_update_index_in_dim(array, row, index, axis, allow_negative_indices=False)
 
 
 # Under jaxlib 0.10 on a CPU, a long loop fills its thread's queue with tasks for helpers, if no
@@ -50,22 +62,18 @@ WITHOUT_HELPER_THREADS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"
 
 def product_after_loop(left: Array, right: Array) -> Array:
     """`left @ right`, with no transposition folded into it."""
-    return matmul(materialized(lambda: left), right)
+    return matmul(materialized(left), right)
 
 
 def scan_tiles(visit: Callable[[Any, Any], tuple], start: Any, tiles: Any) -> tuple[Any, Any]:
     """`lax.scan` that recomputes each tile for a gradient rather than storing them all."""
 
-    # Each tile is fetched a step early. Otherwise XLA fuses the fetch into the loop over a
-    # kernel's entries, which then runs at a third of the speed on a CPU.
-    def step(state: tuple, upcoming: Any) -> tuple[tuple, Any]:
-        carry, output = jax.checkpoint(visit, prevent_cse=False)(*state)
-        return (carry, upcoming), output
+    # XLA would fuse the fetch of a tile into the loop over a kernel's entries, which then runs at
+    # a third of the speed on a CPU.
+    def step(carry: Any, tile: Any) -> tuple[Any, Any]:
+        return visit(carry, jax.tree.map(lax.optimization_barrier, tile))
 
-    first = jax.tree.map(lambda leaf: leaf[0], tiles)
-    rest = jax.tree.map(lambda leaf: jnp.roll(leaf, -1, 0), tiles)
-    (carry, _), outputs = lax.scan(step, (start, first), rest)
-    return carry, outputs
+    return lax.scan(jax.checkpoint(step, prevent_cse=False), start, tiles)
 
 
 def rerun_if(flags: Array, compute: Callable[[], Any], otherwise: Any) -> Any:

@@ -22,6 +22,7 @@ from .._core.placement import (
     whole_on_each_device,
 )
 from .._core.status import Status, first_failure, flag, raise_if_failed
+from .._core.workarounds import all_finite
 from .._kernels.algebra import Kernel, KernelLike
 from .._sampling.source import Given, Sample
 from .._solvers.admission import round_up
@@ -206,4 +207,4 @@ def _fit(
 
 
 def _unless_finite(values: Array) -> Array:
-    return flag(~jnp.isfinite(values.reshape(len(values), -1)).all(1), Status.NOT_FINITE)
+    return flag(~all_finite(values, 1), Status.NOT_FINITE)

@@ -65,8 +65,7 @@ _POINT, _CENTRE, _BOTH = 1, 2, 3
 
 def by_coordinate(u: Points) -> Float[Array, "d m"]:
     """Centres transposed in memory, so that the innermost loop reads them in order."""
-    flat = materialized(lambda: lax.optimization_barrier(u.T.ravel()))
-    return flat.reshape(u.shape[::-1])
+    return lax.optimization_barrier(u.T.ravel()).reshape(u.shape[::-1])
 
 
 def _tile(kernel: Kernel, x: Points, centres: Float[Array, "d m"]) -> Float[Array, "n m"]:
@@ -92,7 +91,7 @@ def _tile_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         return sparse_jvp(_tile, primals, tangents)
     unit = jax.tree.map(lambda t: jnp.ones_like(t) if t is moving[0] else t, tangents)
     value = gram_tile(*primals)
-    slope = materialized(lambda: sparse_jvp(_tile, primals, unit)[1])
+    slope = materialized(sparse_jvp(_tile, primals, unit)[1])
     return value, slope * moving[0].astype(slope.dtype)
 
 
@@ -142,7 +141,7 @@ def _by_coordinates(equation: Any, inputs: list) -> list[_Value]:
 
     arrays = [value.whole() for value in values]
     if primitive in (primitives.sin_p, primitives.cos_p) and depends_on in (_POINT, _CENTRE):
-        return [_Value(materialized(lambda: bind(equation, arrays)[0]), depends_on)]
+        return [_Value(materialized(bind(equation, arrays)[0]), depends_on)]
     return [_Value(array, depends_on) for array in _bind(equation, arrays, values)]
 
 

@@ -24,6 +24,7 @@ from .._quadrature.choice import Rules, limit_rules
 from .._quadrature.rule import Norms, integrate
 from .._sampling.data import Data
 from .._sampling.problem import Problem
+from .._sampling.rows import fold_in
 from .._sampling.source import Drawn, Sample
 from .._solvers.base import Solver
 from .._solvers.derivative import Lams
@@ -84,7 +85,7 @@ def replicate(
 
 def over_replicates(run: Callable[[Array], Any], key: Array, numbers: Int[Array, " lanes"]) -> Any:
     """`run` on the key of each replicate."""
-    return map_lanes(lambda number: run(jax.random.fold_in(key, number)), numbers)
+    return map_lanes(lambda number: run(fold_in(key, number)), numbers)
 
 
 class Experiment(eqx.Module):

@@ -59,12 +59,9 @@ def states(bridge: Bridge, row: Row, indices: Int[Array, " n"], span: int | None
 
 
 def _interleaved(ends: Array, middles: Array) -> Array:
-    def compute() -> Array:
-        pairs = jnp.stack([ends[:-1], middles], 1).reshape(-1, *ends.shape[1:])
-        return jnp.concatenate([pairs, ends[-1:]])
-
+    pairs = jnp.stack([ends[:-1], middles], 1).reshape(-1, *ends.shape[1:])
     # Fused, each level would compute all those above it again.
-    return materialized(compute)
+    return materialized(jnp.concatenate([pairs, ends[-1:]]))
 
 
 def _one_by_one(bridge: Bridge, row: Row, counters: Words, lowest: int) -> Array:
@@ -95,7 +92,7 @@ def _one_by_one(bridge: Bridge, row: Row, counters: Words, lowest: int) -> Array
 
 def _noise(bridge: Bridge, row: Row, counters: Words) -> Array:
     draw = jax.vmap(lambda counter: bridge.noise(row._replace(counter=counter)))
-    return materialized(lambda: draw(counters))
+    return materialized(draw(counters))
 
 
 def _at(bridge: Bridge, level: int | slice) -> Any:

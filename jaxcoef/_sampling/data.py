@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._core.status import Status, first_failure, flag
+from .._core.workarounds import all_finite
 from .._kernels.algebra import Kernel
 from .._kernels.rounding import too_coarse
 
@@ -69,7 +70,7 @@ class Data(eqx.Module):
     @property
     def is_valid(self) -> Array:
         # A bounded kernel can hide an infinite point, and moments a negative weight.
-        return jnp.isfinite(self.x).all() & (self.weights is None or (self.weights >= 0).all())
+        return all_finite(self.x) & (self.weights is None or (self.weights >= 0).all())
 
     def status(self, kernel: Kernel) -> Int[Array, ""]:
         coarse = flag(too_coarse(kernel, self.x, self.x), Status.COARSE_POINTS)

@@ -163,10 +163,10 @@ def draw(
     def one(index: Array, hidden: list) -> tuple[Point, Scalar]:
         row, upcoming = Row.of(key, index, dtype), iter(hidden)
         marginal = replacing_them(problem.marginal, lambda part: part.given(next(upcoming)))
-        x = materialized(lambda: marginal.draw(row.child(0)))
+        x = materialized(marginal.draw(row.child(0)))
         y = problem.target(x)
         if problem.noise is not None:
             y += problem.noise.draw(row.child(1), x)
-        return x, y
+        return x, materialized(y)
 
     return jax.vmap(one)(indices, hidden)

@@ -38,7 +38,7 @@ class Row(NamedTuple):
         return cls(stream, words_of(index), (index + 1).astype(dtype)).child(_SALT)
 
     def child(self, number: Any) -> Row:
-        return self._replace(stream=jax.random.fold_in(self.stream, jnp.uint32(number)))
+        return self._replace(stream=fold_in(self.stream, number))
 
     def key(self) -> Array:
         return _as_key(jnp.stack(self._bits()))
@@ -50,12 +50,11 @@ class Row(NamedTuple):
 
     def uniform(self) -> Float[Array, ""]:
         """Strictly between 0 and 1. Either dtype resolves 2**-64 near 0, so take tails there."""
+        return self._fraction(self._bits())
 
-        def compute() -> Array:
-            high, low = (word.astype(self.t.dtype) for word in self._bits())
-            return inside_unit((high + low * 2.0**-32) * 2.0**-32)
-
-        return materialized(compute)
+    def _fraction(self, words: Words) -> Float[Array, ""]:
+        high, low = (word.astype(self.t.dtype) for word in words)
+        return materialized(inside_unit((high + low * 2.0**-32) * 2.0**-32))
 
     def uniforms(self, count: int) -> Float[Array, " count"]:
         if self.unit is not None:
@@ -76,9 +75,17 @@ class Row(NamedTuple):
         """The normal draw whose probability is `uniform()`. Both tails keep their digits."""
         high, low = self._bits()
         is_upper = high >> 31 == 1
-        high, low = (jnp.where(is_upper, ~word, word).astype(self.t.dtype) for word in (high, low))
-        tail = materialized(lambda: inside_unit((high + low * 2.0**-32) * 2.0**-32))
+        tail = self._fraction((jnp.where(is_upper, ~high, high), jnp.where(is_upper, ~low, low)))
         return jnp.where(is_upper, -1, 1) * ndtri(tail)
+
+
+def fold_in(key: Array, number: Any) -> Array:
+    """`jax.random.fold_in`, which takes a CPU three times as long to compile."""
+    if jax.random.key_impl(key) != "threefry2x32":
+        return jax.random.fold_in(key, number)
+    # With nothing fused into them, all calls share one compiled loop.
+    words, number = map(materialized, (jax.random.key_data(key), jnp.asarray(number, jnp.uint32)))
+    return _as_key(materialized(jnp.stack(threefry((words[0], words[1]), (np.uint32(0), number)))))
 
 
 def words_of(index: Array) -> Words:
@@ -103,5 +110,5 @@ def threefry(key: Words, counter: Words) -> Words:
         for turn in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
             a = a + b
             b = a ^ (b << turn | b >> (32 - turn))
-        a, b = a + keys[block % 3], b + (keys[(block + 1) % 3] + block)
+        a, b = a + keys[block % 3], b + keys[(block + 1) % 3] + block
     return a, b

@@ -17,10 +17,10 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from .._core import progress
 from .._core.filters import Filter
 from .._core.numerics import matmul, nonzero
-from .._core.workarounds import any_in_batch, product_after_loop
+from .._core.workarounds import any_in_batch, product_after_loop, with_row
 from .._kernels.operator import Vector
 from .derivative import Lams
-from .golub_kahan import next_direction
+from .golub_kahan import NO_STEPS, next_direction
 
 # A run grows through these numbers of steps, so a short one never touches the memory of a long one.
 _CAPACITIES = 128, 1024
@@ -69,13 +69,13 @@ def arnoldi(
 
     def step(_: int, s: _State) -> _State:
         progress.report_digits(s.residual, threshold)
-        basis, image = s.basis.at[s.steps].set(s.v), times(s.v)
+        basis, image = with_row(s.basis, s.steps, s.v), times(s.v)
         v, link, weights = next_direction(image, basis, s.steps + 1)
         column = jnp.append(weights, 0)
         last = -matmul(s.null, column.astype(shift.dtype)) - shift * s.null[:, s.steps]
         length = nonzero(jnp.hypot(link, jnp.abs(last))).astype(shift.dtype)
-        null = (s.null * link.astype(shift.dtype)).at[:, s.steps + 1].set(last) / length[:, None]
-        columns = s.columns.at[s.steps].set(column.at[s.steps + 1].set(link))
+        null = with_row(s.null * link.astype(shift.dtype), s.steps + 1, last, 1) / length[:, None]
+        columns = with_row(s.columns, s.steps, with_row(column, s.steps + 1, link))
         residual = jnp.where(link == 0, 0, jnp.abs(null[:, 0] / null[:, s.steps + 1]))
         return _State(s.steps + 1, basis, v, columns, null, residual)
 
@@ -100,7 +100,7 @@ def arnoldi(
         return lax.cond(any_in_batch(s.residual > threshold), lambda: run(s, *later), finish)
 
     empty, ones = jnp.zeros_like(b, shape=(0, len(b))), jnp.ones_like(shift)
-    start = _State(jnp.zeros((), jnp.int32), empty, b, empty[:, :1], ones[:, None], ones.real)
+    start = _State(jnp.asarray(NO_STEPS), empty, b, empty[:, :1], ones[:, None], ones.real)
     return run(start, *(steps for steps in _CAPACITIES if 2 * steps < max_steps), max_steps)
 
 
@@ -110,7 +110,7 @@ def _shifted_solve(columns: Array, steps: Array, lam: Lams, values: Array) -> Ar
     Rotations of the columns, from the last, make `H + lam` triangular. Each finished column is used
     at once for back substitution, and the rotations are then undone.
     """
-    places = jnp.arange(len(columns))
+    places = jnp.arange(len(columns), dtype=steps.dtype)
 
     def column(j: Array) -> Array:
         return (
@@ -125,7 +125,7 @@ def _shifted_solve(columns: Array, steps: Array, lam: Lams, values: Array) -> Ar
         cos, sin, z = (entry[:, j] / pivot for entry in (right, left, rest))
         cos_, sin_ = cos[:, None], sin[:, None]
         rest -= z[:, None] * (cos_.conj() * right + sin_.conj() * left)
-        return cos_ * left - sin_ * right, rest, turns.at[j].set(jnp.stack([cos, sin, z]))
+        return cos_ * left - sin_ * right, rest, with_row(turns, j, jnp.stack([cos, sin, z]))
 
     def undo(carried: Array, turn: Array) -> tuple[Array, Array]:
         cos, sin, z = turn
@@ -133,5 +133,5 @@ def _shifted_solve(columns: Array, steps: Array, lam: Lams, values: Array) -> Ar
 
     # Past the last step, a turn hands on what it carries.
     idle = jnp.zeros_like(lam, shape=(len(columns) + 1, 3, len(lam))).at[:, 0].set(1)
-    turns = lax.fori_loop(0, steps, rotate, (column(steps - 1), values, idle))[2]
+    turns = lax.fori_loop(NO_STEPS, steps, rotate, (column(steps - 1), values, idle))[2]
     return lax.scan(undo, jnp.zeros_like(lam), turns)[1][1:].T

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from .._core import hardware
 from .._core.filters import Filter
 from .._core.numerics import matmul, nonzero
-from .._core.workarounds import any_in_batch, materialized
+from .._core.workarounds import all_finite, any_in_batch, materialized
 from .._kernels.algebra import Adjoint, Kernel
 from .._kernels.gram import gram_matrix
 from .._kernels.operator import Tiled, Vector
@@ -37,7 +37,7 @@ class Factors(NamedTuple):
     norm: Float[Array, ""]
 
     def status(self, lam: Lams) -> Array:
-        return ridge_status(self.norm, lam, jnp.isfinite(self.cross).all(), self.cross.shape[1])
+        return ridge_status(self.norm, lam, all_finite(self.cross), self.cross.shape[1])
 
 
 class Design(NamedTuple):
@@ -99,7 +99,7 @@ class Design(NamedTuple):
 
         def term(block: Data) -> tuple[list[list[Array]], Array]:
             weights, points = block.row_weights, self.centres.points
-            root = materialized(lambda: jnp.sqrt(weights))[None]
+            root = materialized(jnp.sqrt(weights))[None]
             # XLA evaluates a panel far faster than it cuts one from the whole.
             if turn is None:
                 panels = [self._values(u, block) * root for u in jnp.array_split(points, count)]

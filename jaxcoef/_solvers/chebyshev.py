@@ -19,7 +19,7 @@ from numpy.polynomial import chebyshev, legendre
 from .._core.hardware import on_cpu
 from .._core.numerics import einsum, matmul, powers
 from .._core.transforms import split_rows
-from .._core.workarounds import materialized
+from .._core.workarounds import materialized, with_row
 from .._kernels.gram import Points
 
 Coefficients = Float[Array, "terms functions"]
@@ -72,10 +72,9 @@ class Chebyshev(eqx.Module):
         if self.panels == 1:
             factors = list(map(_table, z, self.orders, strict=True))
             return einsum("an,af->nf", _tensor_product(factors), coefficients)
-        local = coefficients.reshape(self.panels, self.orders[0], -1)
-        terms = [
-            t[:, None] * local[panel, a] for a, t in enumerate(_polynomials(z[0], self.orders[0]))
-        ]
+        by_degree = coefficients.reshape(self.panels, self.orders[0], -1).swapaxes(0, 1)
+        pairs = zip(_polynomials(z[0], self.orders[0]), by_degree, strict=True)
+        terms = [t[:, None] * jnp.take(local, panel, 0, mode="clip") for t, local in pairs]
         return sum(terms[1:], terms[0])
 
     def sums(self, x: Points, values: Float[Array, "k n"], squared: bool) -> Array:
@@ -84,8 +83,7 @@ class Chebyshev(eqx.Module):
         panel, z = self._locate(x)
         if self.panels == 1:
             *leading, last = map(_table, z, orders, strict=True)
-            held = materialized(lambda: values)
-            sums = einsum("an,bn->ab", _tensor_product([held, *leading]), last)
+            sums = einsum("an,bn->ab", _tensor_product([materialized(values), *leading]), last)
             return sums.reshape(len(values), 1, *orders)
         # Powers cost half as much, and lose nothing: on a short panel, high degrees weigh little.
         terms = values.T[:, :, None] * powers(z[0], np.arange(orders[0]))[:, None, :]
@@ -166,7 +164,7 @@ def _table(z: Float[Array, " n"], order: int) -> Float[Array, "order n"]:
         return _polynomials(z, order)
 
     def extend(a: Array, table: Array) -> Array:
-        return table.at[a].set(2 * z * table[a - 1] - table[a - 2])
+        return with_row(table, a, 2 * z * table[a - 1] - table[a - 2])
 
     start = jnp.ones_like(z, shape=(max(order, 2), *z.shape)).at[1].set(z)
     # Unsigned, an index need not be tested for counting from the end.

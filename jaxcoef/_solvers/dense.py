@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from .._core.filters import Filter
 from .._core.numerics import einsum, matmul, poison
-from .._core.workarounds import any_in_batch
+from .._core.workarounds import all_finite, any_in_batch
 from .._kernels.algebra import Kernel
 from .._kernels.operator import Skeleton, Stored, Tiled
 from .._sampling.data import Data
@@ -103,7 +103,7 @@ class DenseRidge(BySVD):
 
     def svd(self) -> tuple[Array, Array, Array]:
         matrix = self.gram.matrix * jnp.outer(jnp.sqrt(self.weights), self.columns)
-        finite = jnp.isfinite(matrix).all()
+        finite = all_finite(matrix)
         # LAPACK may never return from a NaN.
         matrix = jnp.where(finite, matrix, 0)
 

@@ -13,6 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -20,7 +21,7 @@ from .._core import progress
 from .._core.filters import Filter
 from .._core.hardware import on_cpu, power_of_two
 from .._core.numerics import matmul, nonzero
-from .._core.workarounds import any_in_batch, product_after_loop
+from .._core.workarounds import any_in_batch, product_after_loop, with_row
 from .._kernels.operator import Vector
 from .derivative import Lams
 
@@ -28,6 +29,8 @@ ThereAndBack = Callable[[Vector, Vector], tuple[Vector, Vector]]
 
 # Most runs end within this many steps, and so never touch the memory for the rest.
 USUAL_STEPS = 128
+# Unsigned, an index need not be tested for counting from the end.
+NO_STEPS = np.uint32(0)
 
 
 class _State(NamedTuple):
@@ -70,7 +73,7 @@ def golub_kahan(
     length, shifts = jnp.linalg.norm(g), filter.shifts(lam)
     diagonal = jnp.where(u.any(), length, 0)
     state = _State(
-        steps=jnp.zeros((), jnp.int32),
+        steps=jnp.asarray(NO_STEPS),
         basis=jnp.zeros_like(g, shape=(0, len(g))),
         v=g / nonzero(length),
         scaled_u=diagonal * u,
@@ -115,7 +118,7 @@ def _grow(state: _State, capacity: int) -> _State:
 
 
 def _step(there_and_back: ThereAndBack, lam: Lams, state: _State) -> _State:
-    basis = lax.dynamic_update_index_in_dim(state.basis, state.v, state.steps, 0)
+    basis = with_row(state.basis, state.steps, state.v)
     p, back = there_and_back(state.v, -state.scaled_u)
     b, over_b = _length(p)
     v, a, _ = next_direction(back * over_b - b * state.v, basis, state.steps + 1)
@@ -129,7 +132,7 @@ def _step(there_and_back: ThereAndBack, lam: Lams, state: _State) -> _State:
         basis=basis,
         v=v,
         scaled_u=p * (a * over_b),
-        triangle=lax.dynamic_update_index_in_dim(state.triangle, row, state.steps, 0),
+        triangle=with_row(state.triangle, state.steps, row),
         pending=a**2 * damped / diagonal**2,
         residual=-upper * forward,
     )
@@ -142,7 +145,7 @@ def next_direction(vector: Vector, basis: Array, used: Array) -> tuple[Array, ..
     # to count them, which pays only in a long run.
     in_cache = min(32 if len(basis) <= 256 else 128, max(power_of_two(2**17 / len(vector)), 8))
     rows = min(len(basis), in_cache if on_cpu() else 256)
-    chunks = 1 if rows == len(basis) else -(-used // rows)
+    chunks = 1 if rows == len(basis) else (used + rows - 1) // rows
 
     def remove(index: Array, state: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
         (vector, weights), start = state, index % chunks * rows
@@ -160,19 +163,20 @@ def next_direction(vector: Vector, basis: Array, used: Array) -> tuple[Array, ..
     return vector * inverse, length, weights
 
 
-def substitute(
-    pivots: Array, links: Array, steps: Array, values: Array, reverse: bool = False
-) -> Array:
-    """Solve the first `steps` rows of a bidiagonal system. `links[i]` joins `i` to `i + 1`."""
+def substitute(factors: Array, steps: Array, values: Array, reverse: bool = False) -> Array:
+    """Solve the first `steps` rows of a bidiagonal system.
+
+    `factors[i]` starts with the pivots of row `i`, and the entries that join it to row `i + 1`.
+    """
 
     def row(done: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         (solution, last), i = state, steps - 1 - done if reverse else done
-        new = (values[i] - links[i if reverse else i - 1] * last) / pivots[i]
-        return solution.at[i].set(jnp.where(done < steps, new, 0)), new
+        new = (values[i] - factors[i if reverse else i - 1][1] * last) / factors[i][0]
+        return with_row(solution, i, jnp.where(done < steps, new, 0)), new
 
     # In a loop of unknown length, a GPU would wait for its host at each row.
-    zero, count = jnp.zeros_like(values), steps if on_cpu() else len(values)
-    return lax.fori_loop(0 * count, count, row, (zero, zero[0]))[0]
+    zero, count = jnp.zeros_like(values), steps if on_cpu() else np.uint32(len(values))
+    return lax.fori_loop(NO_STEPS, count, row, (zero, zero[0]))[0]
 
 
 def _length(vector: Vector) -> tuple[Array, Array]:
@@ -183,6 +187,6 @@ def _length(vector: Vector) -> tuple[Array, Array]:
 
 
 def _projected_rows(s: _State, lam: Lams, filter: Filter) -> Float[Array, "count lams capacity"]:
-    diagonal, upper, forward = s.triangle[..., : len(lam)].swapaxes(0, 1)
-    sweep = partial(substitute, diagonal, upper, s.steps)
-    return filter.rows(sweep(forward, True).T, lambda t: sweep(sweep(t.T), True).T, lam)
+    triangle = s.triangle[..., : len(lam)]
+    sweep = partial(substitute, triangle, s.steps)
+    return filter.rows(sweep(triangle[:, 2], True).T, lambda t: sweep(sweep(t.T), True).T, lam)

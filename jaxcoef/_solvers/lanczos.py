@@ -15,10 +15,10 @@ from jaxtyping import Array, Bool, Float
 
 from .._core.filters import Filter
 from .._core.numerics import matmul
-from .._core.workarounds import any_in_batch, product_after_loop
+from .._core.workarounds import any_in_batch, product_after_loop, with_row
 from .._kernels.operator import Vector
 from .derivative import Lams
-from .golub_kahan import next_direction, substitute
+from .golub_kahan import NO_STEPS, next_direction, substitute
 
 
 class _State(NamedTuple):
@@ -52,7 +52,7 @@ def lanczos(
         return (state.steps == 0) | (residual > threshold * state.reach)
 
     def step(_: int, s: _State) -> _State:
-        basis = s.basis.at[s.steps].set(s.v)
+        basis = with_row(s.basis, s.steps, s.v)
         image = times(s.v)
         diagonal = matmul(image, s.v)
         v, link = next_direction(image, basis, s.steps + 1)[:2]
@@ -61,7 +61,7 @@ def lanczos(
             steps=s.steps + 1,
             basis=basis,
             v=v,
-            factors=s.factors.at[s.steps].set(jnp.stack([pivot, link * one, s.residual])),
+            factors=with_row(s.factors, s.steps, jnp.stack([pivot, link * one, s.residual])),
             carried=link**2 / pivot,
             residual=-link * s.residual / pivot,
             reach=jnp.where(s.steps == 0, jnp.hypot(diagonal, link), s.reach),
@@ -74,11 +74,11 @@ def lanczos(
     end = lax.while_loop(
         lambda s: (s.steps < capacity) & any_in_batch(is_open(s)),
         lambda s: lax.fori_loop(0, stride, step, s),
-        _State(jnp.zeros((), jnp.int32), basis, u, factors, 0 * one, one, 0 * u[0]),
+        _State(jnp.asarray(NO_STEPS), basis, u, factors, 0 * one, one, 0 * u[0]),
     )
 
-    pivots, links, forward = end.factors[..., : len(lam)].swapaxes(0, 1)
-    sweep = partial(substitute, pivots, links, end.steps)
+    factors = end.factors[..., : len(lam)]
+    pivots, forward, sweep = factors[:, 0], factors[:, 2], partial(substitute, factors, end.steps)
 
     def solve(t: Array) -> Array:
         return sweep(pivots * sweep(t.T.astype(one.dtype)), True).imag.T / shift[: len(lam), None]

@@ -11,6 +11,7 @@ from .._core import tolerances
 from .._core.filters import Filter
 from .._core.numerics import einsum, matmul, nonzero, underflow
 from .._core.status import Status, first_failure, flag
+from .._core.workarounds import all_finite
 from .dense import lu_powers
 from .derivative import Lams, Path, Powers, System
 from .ridge import effective_lam
@@ -44,7 +45,7 @@ class Moments(System):
         unseen = given - matmul(matmul(fitted, root.T), self.left) / pole[None]
         powers = matmul(rotated, inverse_root.T) + matmul(unseen, null)
         scale = matmul(jnp.diag(self.left), jnp.diag(self.right))
-        finite = jnp.isfinite(self.cross).all() & ~jnp.isnan(eigenvalues).any()
+        finite = all_finite(self.cross) & ~jnp.isnan(eigenvalues).any()
         return powers, _status(lam, scale, finite, Status.BELOW_EXPANSION)
 
     def inverse(self, values: Path, lam: Lams) -> Path:
@@ -88,7 +89,7 @@ class MixedMoments(System):
         powers = lu_powers(self.mixed, self.cross[None], lam, filter.count)
         scale = jnp.sqrt(jnp.abs(self.mixed * self.mixed.T).sum())
         lam = effective_lam(lam, self.cross, powers[0])
-        return powers, _status(lam, scale, jnp.isfinite(self.cross).all(), Status.BELOW_PRECISION)
+        return powers, _status(lam, scale, all_finite(self.cross), Status.BELOW_PRECISION)
 
     def inverse(self, values: Path, lam: Lams) -> Path:
         return lu_powers(self.mixed, values, lam, 1)[0]

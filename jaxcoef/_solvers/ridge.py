@@ -13,6 +13,7 @@ from .._core import tolerances
 from .._core.filters import TIKHONOV, Filter
 from .._core.numerics import nonzero, norm, underflow
 from .._core.status import Status, first_failure, flag
+from .._core.workarounds import all_finite
 from .._kernels.operator import Operator, Tiled, Vector
 from .._sampling.data import Centres, Data
 from .derivative import Lams, Path, System, solve
@@ -78,7 +79,7 @@ class Ridge(OnMatrix):
         return self.y * jnp.sqrt(self.weights)[None]
 
     def status(self, norm: Array, lam: Lams) -> Int[Array, " lams"]:
-        return ridge_status(norm, lam, jnp.isfinite(self.y).all(), len(self.columns))
+        return ridge_status(norm, lam, all_finite(self.y), len(self.columns))
 
 
 class KernelRidgeSystem(OnMatrix):
@@ -101,7 +102,7 @@ class KernelRidgeSystem(OnMatrix):
 
     def status(self, norm: Array, lam: Lams) -> Int[Array, " lams"]:
         floor = tolerances.MOMENTS_FLOOR(lam.dtype) * norm
-        return _status(norm, lam, floor, jnp.isfinite(self.y).all(), len(self.columns))
+        return _status(norm, lam, floor, all_finite(self.y), len(self.columns))
 
 
 def ridge_status(norm: Array, lam: Lams, is_finite: Array, centres: int) -> Int[Array, " lams"]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from .._core import hardware, tolerances
 from .._core.numerics import matmul, nonzero
-from .._core.workarounds import any_in_batch
+from .._core.workarounds import any_in_batch, with_row
 from .._kernels.algebra import Adjoint
 from .._kernels.gram import gram_matrix
 from .._kernels.operator import Operator, Skeleton, Tiled
@@ -48,15 +48,15 @@ def skeleton(gram: Tiled, whole: Operator, rank: int) -> tuple[Skeleton, Float[A
         j = jnp.abs(row).argmax()
         column = gram_tile(Adjoint(kernel), u[j][None], points)[0]
         # Read after it is written, the factor need not be copied. Its new row meets only zeros.
-        right = s.right.at[s.steps].set(row / nonzero(row[j]))
+        right = with_row(s.right, s.steps, row / nonzero(row[j]))
         column -= matmul(right[:, j], s.left)
         pivot = jnp.maximum(jnp.abs(row[j]), jnp.abs(column).max())
-        largest, unused = jnp.maximum(s.largest, pivot), s.unused.at[s.row].set(0)
+        largest, unused = jnp.maximum(s.largest, pivot), s.unused * (jnp.arange(len(x)) != s.row)
         # Pivots that will reach rounding level in time fall at least as fast as a Gaussian's.
         pace = 100 * eps ** (s.steps.astype(x.dtype) / rank) ** 2
         return _State(
             steps=s.steps + 1,
-            left=s.left.at[s.steps].set(column),
+            left=with_row(s.left, s.steps, column),
             right=right,
             row=(unused * (jnp.abs(column) + eps**2 * largest)).argmax(),
             unused=unused,

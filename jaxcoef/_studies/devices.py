@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 from .._core import hardware
-from .._core.workarounds import WITHOUT_HELPER_THREADS
+from .._core.workarounds import WITHOUT_HELPER_THREADS, with_row
 
 
 def slots(lanes: int) -> int:
@@ -69,7 +69,7 @@ def in_slots(batch: Callable[..., Any], arguments: Any, numbers: jax.Array, used
 
     def fill(slot: jax.Array, outputs: Any) -> Any:
         new = call(arguments, numbers[slot])
-        return jax.tree.map(lambda stack, leaf: stack.at[slot].set(leaf), outputs, new)
+        return jax.tree.map(lambda stack, leaf: with_row(stack, slot, leaf), outputs, new)
 
     shapes = jax.eval_shape(call, arguments, numbers[0])
     empty = jax.tree.map(lambda leaf: jnp.zeros((len(numbers), *leaf.shape), leaf.dtype), shapes)

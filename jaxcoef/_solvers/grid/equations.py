@@ -18,6 +18,7 @@ from ..._core import hardware, tolerances
 from ..._core.filters import TIKHONOV, Filter
 from ..._core.numerics import matmul, nonzero, norm, safe_sqrt, underflow
 from ..._core.status import Status, first_failure, flag
+from ..._core.workarounds import all_finite
 from ..._kernels.operator import Vector
 from ..arnoldi import arnoldi
 from ..derivative import Lams, Path, Powers, System
@@ -97,7 +98,7 @@ class OnSplines(System):
 
     def _status(self, lam: Lams, b: Array) -> Array:
         return first_failure(
-            flag(~(jnp.isfinite(b).all() & jnp.isfinite(self.norm)), Status.NOT_FINITE),
+            flag(~(all_finite(b) & jnp.isfinite(self.norm)), Status.NOT_FINITE),
             flag(lam < underflow(lam.dtype), Status.BELOW_PRECISION),
             flag(lam < self.floor * self.norm, Status.BELOW_EXPANSION),
         )

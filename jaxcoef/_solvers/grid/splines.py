@@ -120,14 +120,9 @@ class Splines(eqx.Module):
 
         def add(total: Array, tile: tuple[Array, Array]) -> tuple[Array, None]:
             (cells, places), rows = self._locate(tile[0]), len(tile[0])
-
-            def leading() -> Array:
-                terms = tile[1][:, :, None] * (monomials(places[:split])[:, None] if split else 1)
-                return terms.reshape(rows, -1)
-
+            left = tile[1][:, :, None] * (monomials(places[:split])[:, None] if split else 1)
             # From two small factors in memory, a CPU adds the terms twice as fast.
-            left = materialized(leading)
-            right = materialized(lambda: monomials(places[split:]))
+            left, right = map(materialized, (left.reshape(rows, -1), monomials(places[split:])))
             terms = left[:, :, None] * right[:, None]
             return total.at[_flat(cells, self.cells)].add(terms, mode="promise_in_bounds"), None
 
