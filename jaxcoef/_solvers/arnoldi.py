@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from .._core import progress
 from .._core.filters import Filter
 from .._core.numerics import matmul, nonzero
-from .._core.workarounds import any_in_batch, product_after_loop, with_row
+from .._core.workarounds import any_in_batch, materialized, product_after_loop, with_row
 from .._kernels.operator import Vector
 from .derivative import Lams
 from .golub_kahan import NO_STEPS, next_direction
@@ -120,7 +120,7 @@ def _shifted_solve(columns: Array, steps: Array, lam: Lams, values: Array) -> Ar
 
     def rotate(done: Array, state: tuple) -> tuple:
         (right, rest, turns), j = state, steps - 1 - done
-        left = jnp.where(j > 0, column(j - 1), 0)
+        left = materialized(jnp.where(j > 0, column(j - 1), 0))
         pivot = nonzero(jnp.hypot(jnp.abs(right[:, j]), jnp.abs(left[:, j]))).astype(lam.dtype)
         cos, sin, z = (entry[:, j] / pivot for entry in (right, left, rest))
         cos_, sin_ = cos[:, None], sin[:, None]
