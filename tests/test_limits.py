@@ -5,6 +5,7 @@ import resource
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import oracles
 import pytest
@@ -67,6 +68,22 @@ def test_limits_follow_a_memory_cap():
     settings = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1", "MALLOC_ARENA_MAX": "2"}
     settings["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "0"
     subprocess.run([sys.executable, __file__], env=os.environ | settings, check=True)
+
+
+@pytest.mark.usefixtures("cpu")
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        kernels.Shifted(kernels.Gaussian(1.0), 0.1) + kernels.Laplace(1.0),
+        lambda x, u: (x - u).cumsum().max(),
+    ],
+    ids=["sum", "own"],
+)
+def test_a_matrix_in_many_dimensions_never_holds_every_difference(kernel):
+    """XLA does not fuse these kernels, and their differences would take 8 GB."""
+    points = jax.ShapeDtypeStruct((4000, 64), float)
+    program = jax.jit(lambda x: jc.gram(kernel, x)).lower(points).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2**30
 
 
 def test_a_container_or_a_batch_job_caps_the_memory(tmp_path):

@@ -10,6 +10,7 @@ from .._core.function import stage
 from .._core.hardware import memory, require_memory, tile_rows
 from .._core.numerics import poison
 from .._core.placement import on_any_mesh, on_device_of_data
+from .._core.program import operations
 from .._core.status import Status, flag, raise_if_failed
 from .._core.transforms import map_rows
 from .algebra import Kernel, KernelLike, as_kernel
@@ -17,8 +18,8 @@ from .general import require_points
 from .pairwise import Points, by_coordinate, gram_tile
 from .rounding import CENTRES, too_coarse
 
-# The most entries in any intermediate of a matrix that is built whole. XLA nearly always fuses
-# them away, and one fused loop is a third faster than filling the matrix tile by tile.
+# The most entries in any intermediate of a matrix that is built whole. XLA usually fuses them
+# away, and one fused loop is a third faster than filling the matrix tile by tile.
 _INTERMEDIATE_ENTRIES = 2**28
 
 
@@ -60,11 +61,12 @@ def gram(kernel: KernelLike, x: Any, u: Any = None) -> Float[Array, "n m"]:
 
 @jax.jit
 def gram_matrix(kernel: Kernel, x: Points, u: Points) -> Float[Array, "n m"]:
-    centres = by_coordinate(u)
-    program = jax.make_jaxpr(gram_tile)(kernel, x, centres)
-    sizes = (getattr(v.aval, "size", 1) for step in program.eqns for v in step.outvars)
+    # Under `jit` it is traced once, for its sizes and for its value.
+    centres, whole = by_coordinate(u), jax.jit(gram_tile)
+    steps = operations(whole.trace(kernel, x, centres).jaxpr.jaxpr)
+    sizes = (getattr(v.aval, "size", 1) for step in steps for v in step.outvars)
     if max(sizes) <= min(_INTERMEDIATE_ENTRIES, memory() // 32):
-        return gram_tile(kernel, x, centres)
+        return whole(kernel, x, centres)
     return map_rows(lambda tile: gram_tile(kernel, tile, centres), x, tile_rows(len(u)))
 
 
