@@ -88,6 +88,7 @@ def test_derivatives_in_lam_and_the_kernel():
     np.testing.assert_allclose(jax.jit(jax.grad(ours, (0, 1)))(3.0, 1.0), expected, 1e-6)
 
 
+@pytest.mark.optimized
 def test_what_blocks_cannot_solve_goes_to_the_plain_run(monkeypatch):
     """A lam that is too small for them, and a kernel that is too narrow for the sketch to help."""
     (x, y), plain = data(650, 5), KrylovRidge._powers

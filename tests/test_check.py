@@ -3,6 +3,7 @@
 import jax
 import pytest
 
+from jaxcoef._check.paths import PATHS
 from jaxcoef._cli.main import main
 from jaxcoef._solvers import golub_kahan, preconditioned, skeleton
 from jaxcoef._solvers import krylov_systems as krylov
@@ -14,11 +15,18 @@ def failures(capsys):
 
 
 @pytest.mark.timeout(400)
-def test_every_path_passes(capsys):
+@pytest.mark.parametrize(
+    ("is_krylov", "rows"), [pytest.param(True, 12, marks=pytest.mark.optimized), (False, 48)]
+)
+def test_every_path_passes(is_krylov, rows, capsys, monkeypatch):
+    """In two parts, since Krylov's rows run for longer than they compile."""
+    part = [path for path in PATHS if path.name.startswith("Krylov,") == is_krylov]
+    monkeypatch.setattr("jaxcoef._cli.check.PATHS", part)
     assert main(["check"]) == 0
-    assert failures(capsys) == ([], 60)
+    assert failures(capsys) == ([], rows)
 
 
+@pytest.mark.optimized
 def test_a_planted_error_fails_the_rows_that_meet_it(capsys, monkeypatch):
     """Each form of Krylov is spoilt by an amount of its own, which its row then shows."""
     lanczos, grow, times = krylov.lanczos, golub_kahan._grow, skeleton.Skeleton.times

@@ -10,6 +10,7 @@ from tutorial import code_blocks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+HEAVY = "README", "tutorial", "solvers", "3-failing-assumptions", "4-derivatives"
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def run(tmp_path, monkeypatch):
 
 
 def example(page):
-    is_heavy = page.stem in ("README", "tutorial", "solvers")
+    is_heavy = page.stem in HEAVY
     return pytest.param(page, id=page.name, marks=[pytest.mark.optimized] * is_heavy)
 
 
@@ -38,7 +39,7 @@ def test_examples_run(page, run):
     run(page, code_blocks(page))
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [example(path) for path in sorted(ROOT.glob("notebooks/*.ipynb"))])
 def test_notebooks_run_at_reduced_size(path, run):
     cells = [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
     run(path, ["".join(cell["metadata"].get("reduced", cell["source"])) for cell in cells])

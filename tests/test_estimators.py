@@ -74,6 +74,7 @@ def test_kernel_ridge_with_weights_outputs_and_derivatives(solver):
     assert_close(gradient, [(right(s) - right(-s)).sum() / 2e-5 for s in 1e-5 * np.eye(2)], 1e-6)
 
 
+@pytest.mark.optimized
 def test_kernel_ridge_on_random_kernels_is_right_or_flagged():
     """Runs of up to 300 steps, on indefinite and asymmetric matrices."""
     lams, served = np.geomspace(1e-9, 1, 10), 0

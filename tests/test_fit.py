@@ -83,6 +83,7 @@ def test_a_zero_matrix_serves_a_small_lam(solver, float32):
 
 
 @EVERY
+@pytest.mark.optimized
 def test_a_kernel_near_underflow_is_right_or_flagged(solver, float32):
     fit, served = jax.jit(jc.fit), 0
     if isinstance(solver, LowRank):
@@ -135,6 +136,7 @@ def test_reference_values(case):
     [(k.Holder(0.5), 1), (k.Shifted(k.TruncatedL1(4.0), 0.1), 10)],
     ids=["holder", "flat"],
 )
+@pytest.mark.optimized
 def test_tiny_lam_with_a_flat_spectrum_under_jit(kernel, dim):
     x, y = data(600, dim)
     lams, x_new = np.array([1e-12, 1e-8, 1e-3]), data(50, dim, seed=1)[0]

@@ -102,7 +102,12 @@ def test_a_core_keeps_a_rough_kernel_on_smooth_functions(kind):
 @pytest.mark.parametrize(
     ("kernel", "dim", "is_stationary"),
     [
-        (lambda x, u: jnp.abs(x[0] - 0.9 * u[0]) ** 0.7 - x[0], 1, False),
+        pytest.param(
+            lambda x, u: jnp.abs(x[0] - 0.9 * u[0]) ** 0.7 - x[0],
+            1,
+            False,
+            marks=pytest.mark.optimized,
+        ),
         (lambda x, u: jnp.exp(-jnp.abs(x - u - 0.05).sum()), 2, True),
         (k.Laplace(1.0), 3, True),
     ],
@@ -181,6 +186,7 @@ def test_a_long_fit_is_exact_unasked_and_stays_so(tmp_path):
 
 
 @pytest.mark.usefixtures("cpu")
+@pytest.mark.optimized
 def test_what_no_grid_can_serve_is_refused_with_a_way_on():
     with pytest.raises(ValueError, match=r"hours.*LowRank\(tol=0\.\d+\).*max_hours"):
         jc.fit(k.Holder(0.5), *data(10**6, 3), 1e-8)
@@ -191,6 +197,7 @@ def test_what_no_grid_can_serve_is_refused_with_a_way_on():
 
 
 @pytest.mark.usefixtures("impatient")
+@pytest.mark.optimized
 def test_a_sweep_takes_the_grid_unasked_and_counts_its_error(tmp_path):
     extras = {"sup": jc.measures.Sup(), "beyond": lambda predict, problem: predict([1.5])[:, 0]}
     run = functools.partial(

@@ -10,7 +10,7 @@ from scipy import stats
 import jaxcoef as jc
 from jaxcoef import marginals as m
 from jaxcoef import noise as n
-from jaxcoef._sampling.rows import threefry
+from jaxcoef._sampling.rows import fold_in, threefry
 
 CHAIN = np.array([[0.5, 0.5, 0.0], [0.0, 0.7, 0.3], [0.2, 0.0, 0.8]])
 TIMES = np.arange(1, 9)
@@ -133,6 +133,13 @@ def test_threefry_is_the_standard_one():
     np.testing.assert_array_equal(
         threefry(words[:2], words[2:]), threefry_2x32(words[:2], words[2:])
     )
+
+
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg"])
+def test_a_replicate_has_the_key_that_jax_gives(generator):
+    key, numbers = jax.random.key(7, impl=generator), jnp.array([0, 5, 2**32 - 1], jnp.uint32)
+    ours, theirs = (jax.vmap(f, (None, 0))(key, numbers) for f in (fold_in, jax.random.fold_in))
+    assert (ours == theirs).all()
 
 
 def test_prefixes_and_dtypes_share_their_draws():

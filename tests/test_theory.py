@@ -172,6 +172,7 @@ def test_dual_and_holder_norms():
     assert theory.holder_norm(jnp.sqrt, 1.0) == np.inf
 
 
+@pytest.mark.optimized
 def test_constants_say_how_they_are_known():
     spectral = theory.Constants(SPECTRAL, 0.75)
     assert (spectral.k, spectral.k.kind) == (pytest.approx(2 * np.sum(J**-2)), "upper bound")

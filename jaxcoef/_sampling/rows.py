@@ -80,7 +80,7 @@ class Row(NamedTuple):
 
 
 def fold_in(key: Array, number: Any) -> Array:
-    """`jax.random.fold_in`, which takes a CPU three times as long to compile."""
+    """What `jax.random.fold_in` gives. On a CPU, that compiles a dozen loops."""
     if jax.random.key_impl(key) != "threefry2x32":
         return jax.random.fold_in(key, number)
     # With nothing fused into them, all calls share one compiled loop.
