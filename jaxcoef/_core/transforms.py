@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .workarounds import scan_tiles
+from .workarounds import scan_tiles, with_row
 
 
 def map_lanes(function: Callable[..., Any], *arrays: Array) -> Any:
@@ -39,17 +39,19 @@ def map_rows(function: Callable[[Any], Any], inputs: Any, rows: int) -> Any:
     height = jax.core.min_dim(total, rows) if is_symbolic else -(-total // count)
     # The last tile overlaps the one before it. Cutting off a padded one would copy the result.
     xp: Any = jnp if is_symbolic else np
-    starts = xp.minimum(xp.arange(count) * height, total - height).astype(np.uint32)
+    starts = xp.minimum(xp.arange(count) * height, total - height)
     # Under `jit` it is traced once, for its shapes and for the loop.
     function = jax.jit(function)
 
     def tile_at(start: Array) -> Any:
-        return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, height), inputs)
+        read = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=height)
+        return jax.tree.map(partial(read, allow_negative_indices=False), inputs)
 
     def fill(outputs: Any, start_and_tile: tuple) -> tuple[Any, None]:
         start, tile = start_and_tile
-        write = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-        return jax.tree.map(write, outputs, function(tile)), None
+        return jax.tree.map(
+            lambda old, new: with_row(old, start, new), outputs, function(tile)
+        ), None
 
     empty = jax.tree.map(
         lambda leaf: jnp.zeros_like(leaf, shape=(total, *leaf.shape[1:])),

@@ -50,7 +50,10 @@ def all_finite(values: Array, first_axis: int = 0) -> Array:
 
 
 def with_row(array: Array, index: Array, row: Array, axis: int = 0) -> Array:
-    """`array.at[index].set(row)` for an index in range. Testing it would compile more loops."""
+    """With this row, or these rows, from an index that is known to be in range.
+
+    `array.at[index].set` would compile more loops to test that.
+    """
     return lax.dynamic_update_index_in_dim(array, row, index, axis, allow_negative_indices=False)
 
 

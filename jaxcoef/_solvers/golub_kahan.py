@@ -168,14 +168,15 @@ def substitute(factors: Array, steps: Array, values: Array, reverse: bool = Fals
 
     `factors[i]` starts with the pivots of row `i`, and the entries that join it to row `i + 1`.
     """
-
-    def row(done: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        (solution, last), i = state, steps - 1 - done if reverse else done
-        new = (values[i] - factors[i if reverse else i - 1][1] * last) / factors[i][0]
-        return with_row(solution, i, jnp.where(done < steps, new, 0)), new
-
     # In a loop of unknown length, a GPU would wait for its host at each row.
     zero, count = jnp.zeros_like(values), steps if on_cpu() else np.uint32(len(values))
+
+    def row(done: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        (solution, last), i = state, count - 1 - done if reverse else done
+        new = (values[i] - factors[i if reverse else i - 1][1] * last) / factors[i][0]
+        new = jnp.where(i < steps, new, 0)
+        return with_row(solution, i, new), new
+
     return lax.fori_loop(NO_STEPS, count, row, (zero, zero[0]))[0]
 
 
