@@ -12,6 +12,8 @@ from oracles import KEY
 
 import jaxcoef as jc
 from jaxcoef._core import hardware
+from jaxcoef._core.program import operations
+from jaxcoef._core.transforms import map_rows
 from jaxcoef._solvers.golub_kahan import next_direction
 from jaxcoef._studies import devices
 
@@ -153,3 +155,11 @@ def test_slow_float64_enters_the_estimate_of_time():
     plan("8.9", "f4")
     with pytest.raises(ValueError, match="hours"):
         plan("8.9", "f8")
+
+
+def test_a_loop_over_tiles_has_no_barrier():
+    """A GPU's compiler works out where each tile goes, and fails if a barrier hides that."""
+    program = jax.make_jaxpr(lambda x: map_rows(jax.lax.sin, x, 8))(np.ones(20))
+    names = {step.primitive.name for step in operations(program.jaxpr)}
+    assert "scan" in names
+    assert "optimization_barrier" not in names

@@ -34,7 +34,7 @@ def materialized(value: Array) -> Array:
     """The value, held in memory.
 
     On a CPU, XLA takes hashes and sines for cheap, and redoes them inside each loop that reads the
-    result, the Gram matrix's included.
+    result, the Gram matrix's included. A GPU's compiler refuses a barrier round a loop's index.
     """
     return lax.optimization_barrier(value) if on_cpu() else value
 
@@ -74,7 +74,7 @@ def scan_tiles(visit: Callable[[Any, Any], tuple], start: Any, tiles: Any) -> tu
     # XLA would fuse the fetch of a tile into the loop over a kernel's entries, which then runs at
     # a third of the speed on a CPU.
     def step(carry: Any, tile: Any) -> tuple[Any, Any]:
-        return visit(carry, jax.tree.map(lax.optimization_barrier, tile))
+        return visit(carry, jax.tree.map(materialized, tile))
 
     return lax.scan(jax.checkpoint(step, prevent_cse=False), start, tiles)
 
