@@ -10,7 +10,7 @@ from tutorial import code_blocks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-HEAVY = "README", "tutorial", "solvers", "3-failing-assumptions", "4-derivatives"
+HEAVY = "README", "tutorial", "solvers", "4-derivatives"
 
 
 @pytest.fixture

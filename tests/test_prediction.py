@@ -31,7 +31,6 @@ LAMS = np.array([1e-6, 1e-4, 1e-2])
         (oracles.problem(marginal=SHIFT, noise=noise.StudentT(5.0, 0.3)), Iterated(2)),
     ],
 )
-@pytest.mark.optimized
 def test_against_a_sweep(problem, estimator):
     squares = {"square": jc.measures.Squared()}
     study = jc.sweep(KEY, problem, [4096], LAMS, 400, estimator=estimator, extras=squares)

@@ -22,7 +22,6 @@ from jaxcoef import kernels as k
 from jaxcoef._estimator import search
 from jaxcoef.sklearn import CoefficientRegressor
 
-pytestmark = pytest.mark.optimized
 X, Y = data(60, 2)
 
 

@@ -138,7 +138,6 @@ def test_names_never_collide(study, tmp_path):
         jc.sweep(KEY, oracles.problem(), [20], LAMS, 2, extras=extras)
 
 
-@pytest.mark.optimized
 def test_low_rank_is_chosen_unasked_and_gives_every_size_in_one_pass():
     sizes = [5000, 300, 4097]
     study = jc.sweep(KEY, oracles.problem(), sizes, LAMS, 3)
