@@ -49,9 +49,8 @@ def map_rows(function: Callable[[Any], Any], inputs: Any, rows: int) -> Any:
 
     def fill(outputs: Any, start_and_tile: tuple) -> tuple[Any, None]:
         start, tile = start_and_tile
-        return jax.tree.map(
-            lambda old, new: with_row(old, start, new), outputs, function(tile)
-        ), None
+        filled = jax.tree.map(lambda old, new: with_row(old, start, new), outputs, function(tile))
+        return filled, None
 
     empty = jax.tree.map(
         lambda leaf: jnp.zeros_like(leaf, shape=(total, *leaf.shape[1:])),
