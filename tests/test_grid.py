@@ -158,8 +158,10 @@ def test_a_fit_refines_its_grid_and_then_names_the_tol_that_serves(monkeypatch):
     assert relative(model(x)[None], np.asarray(jc.fit(kernel, x, y, [1e-6])(x))) < 0.1
 
 
+@pytest.mark.usefixtures("cpu")
 @pytest.mark.optimized
 def test_a_long_fit_is_exact_unasked_and_stays_so(tmp_path):
+    """A GPU is quick enough at this size to need no grid."""
     x, y = data(60_000)
     x = np.sort(x[:, 0])
     rise = np.exp(x / 0.3)
