@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -5,6 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import matplotlib
 import pytest
+lazy from cards import as_on_a_gpu
+
+lazy from jaxcoef._core import hardware
 
 # Most of the tests' time is compilation.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
@@ -24,6 +28,10 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 matplotlib.use("Agg")
 # Tracing makes many objects, and few of them are garbage.
 gc.set_threshold(200_000, 50, 100)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--as-gpu", action="store_true", help="take a GPU's code paths on the CPU")
 
 
 def pytest_configure(config):
@@ -57,6 +65,12 @@ def _free_programs():
     jax.clear_caches()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _hardware(pytestconfig):
+    with as_on_a_gpu() if pytestconfig.getoption("as_gpu") else contextlib.nullcontext():
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _optimize_where_it_pays(request):
     is_marked = bool(request.node.get_closest_marker("optimized"))
@@ -72,7 +86,7 @@ def float32():
 @pytest.fixture
 def cpu():
     """For what holds on a CPU alone, such as the refusal of work that a GPU would accept."""
-    with jax.default_device(jax.devices("cpu")[0]):
+    with jax.default_device(jax.devices("cpu")[0]), hardware.planned_for(None):
         yield
 
 

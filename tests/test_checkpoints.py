@@ -73,6 +73,7 @@ def wait_for_parts(folder, process):
         time.sleep(0.02)
 
 
+@pytest.mark.usefixtures("cpu")
 def test_kill_on_three_devices_then_resume_on_one(start, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxcoef._studies.checkpoint._WAIT_SECONDS", 0.5)
     path, process = tmp_path / "study.npz", start(10**6, "--checkpoint", "study.npz", cpus=3)
@@ -88,6 +89,7 @@ def test_kill_on_three_devices_then_resume_on_one(start, tmp_path, monkeypatch):
     assert [entry.name for entry in tmp_path.iterdir()] == ["study.npz"]
 
 
+@pytest.mark.usefixtures("cpu")
 def test_the_command_keeps_its_progress_through_ctrl_c(start, tmp_path):
     # A child would inherit an ignored SIGINT, as in a background job.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -259,6 +259,7 @@ def test_a_bad_estimator_is_named(estimator, options, words):
         jc.fit(BUMP, *data(10), LAMS, estimator=estimator, **options)
 
 
+@pytest.mark.usefixtures("cpu")
 @pytest.mark.filterwarnings("ignore:the error is least at")
 @pytest.mark.optimized
 def test_the_entry_points_serve_and_refuse_alike(monkeypatch):

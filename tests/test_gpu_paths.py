@@ -1,12 +1,12 @@
 """What can be checked of the GPU without one: its code paths on the CPU, and its CUDA lowering."""
 
-import dataclasses
 import re
 
 import jax
 import numpy as np
 import oracles
 import pytest
+from cards import Card, as_on_a_gpu
 from jax.extend.core import jaxprs_in_params
 from oracles import KEY
 
@@ -20,19 +20,9 @@ from jaxcoef._studies import devices
 LAMS = np.array([1e-3, 1e-2], np.float32)
 
 
-@dataclasses.dataclass(frozen=True)
-class Card:
-    compute_capability: str = "9.0"
-    statistics: tuple | None = (("bytes_limit", 2**33),)
-    platform = "gpu"
-
-    def memory_stats(self):
-        return self.statistics and dict(self.statistics)
-
-
 @pytest.fixture(autouse=True)
 def _as_on_a_gpu():
-    with hardware.planned_for(hardware.describe(Card())._replace(lanes=4)):
+    with as_on_a_gpu():
         yield
 
 
