@@ -20,6 +20,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from benchmarks.tools import LAMS, laplace, rough, smooth, tilted
+from cards import Card
 
 import jaxcoef as jc
 from jaxcoef._core import checks, hardware
@@ -47,14 +48,8 @@ gpu_device_info {{
   registers_per_block_limit: 65536 registers_per_core_limit: 65536
 }}
 """
-
-
-class Card:
-    platform, compute_capability = "gpu", "9.0"
-
-    def memory_stats(self):
-        # JAX reserves three quarters of a card.
-        return {"bytes_limit": MEMORY * 3 // 4}
+# JAX reserves three quarters of a card.
+H100 = Card("9.0", (("bytes_limit", MEMORY * 3 // 4),))
 
 
 class Program(NamedTuple):
@@ -207,7 +202,7 @@ def run(words):
     for name, build in PROGRAMS.items():
         if not any(word in name for word in words or [""]):
             continue
-        with checks.precision(name[-7:]), hardware.planned_for(hardware.describe(Card())):
+        with checks.precision(name[-7:]), hardware.planned_for(hardware.describe(H100)):
             program, started = build(), time.monotonic()
             admitted = hardware.with_tiles(program.admitted)
             try:
